@@ -1,0 +1,1 @@
+"""How rows reach an E step: conversion, checks, shards, chunks and samples."""

@@ -1,0 +1,148 @@
+"""Finds bad values on the host, and names their row and column.
+
+A NaN or a bad weight shows itself in the first pass as a bound that is not finite. Only then is it searched for,
+so clean data pays for no extra pass and never leaves its device.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxem.trees import working_dtype
+
+# The mean weight must lie within this factor of 1, so that weighted squares stay in float32's range.
+WEIGHT_RANGE = 1e20
+# Entries that the host looks at in one go.
+_BLOCK = 1 << 16
+# Rounding is judged on this many evenly spread rows.
+_ROUNDING_ROWS = 2048
+_USE_FLOAT64 = 'enable float64 with jax.config.update("jax_enable_x64", True)'
+
+
+def column_label(index: int, columns: tuple[Any, ...] | None) -> str:
+    return f"column {index}" if columns is None else f"column {index} ({columns[index]!r})"
+
+
+def blocks(array: Any, weights: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields row numbers and rows as a matrix, a block at a time, without the rows of weight zero."""
+    step = max(_BLOCK // max(array.size // len(array), 1), 64)
+    for start in range(0, len(array), step):
+        if start == step:  # The first block is often enough. If it is not, one transfer beats many.
+            array, weights = jax.device_get((array, weights))
+        rows = _fetch(array, start, step)
+        used = np.arange(len(rows)) if weights is None else np.flatnonzero(_fetch(weights, start, step))
+        if len(used):
+            yield start + used, rows.reshape(len(rows), -1)[used]
+
+
+def _fetch(array: Any, start: int, count: int) -> np.ndarray:
+    if isinstance(array, jax.Array):
+        shard = array.addressable_shards[0]
+        leads = not shard.index[0].start and shard.data.shape[1:] == array.shape[1:]
+        if leads and len(shard.data) >= count:
+            with jax.ensure_compile_time_eval():  # On the CPU the whole shard is a view, and a slice must compile.
+                array = shard.data if shard.device.platform == "cpu" else shard.data[:count]
+    return np.asarray(array)[start : start + count]
+
+
+def check_weights(weights: Any, *, allow_all_zero: bool = False) -> None:
+    if weights is None:
+        return
+    weights = np.asarray(weights)
+    for bad, what in ((~np.isfinite(weights), f"finite in {working_dtype()}"), (weights < 0, "zero or more")):
+        if bad.any():
+            row = int(bad.argmax())
+            note = " is negative," if weights[row] < 0 else " is"
+            raise ValueError(f"sample_weight must be {what}, but row {row}{note} {weights[row]}.")
+    if allow_all_zero:
+        return
+    if not weights.any():
+        raise ValueError(f"sample_weight is all zero in {working_dtype()}, which leaves no rows to fit.")
+    mean = weights.sum(dtype=np.float64) / np.count_nonzero(weights)
+    if not 1 / WEIGHT_RANGE <= mean <= WEIGHT_RANGE:
+        raise ValueError(f"sample_weight averages {mean:.3g}. Divide it by its mean, which changes no estimate.")
+
+
+def check_finite(data: Any, weights: Any, columns: tuple[Any, ...] | None) -> None:
+    """Raises at the first entry that is NaN, infinite, or too large to square."""
+    limit = np.sqrt(np.finfo(working_dtype()).max, dtype=np.float64) / 1e4
+    for usable in (np.isfinite, lambda rows: np.abs(rows.astype(np.float64)) < limit):
+        for path, leaf in jax.tree.leaves_with_path(data):
+            for numbers, rows in blocks(leaf, weights):
+                for row, column in np.argwhere(~usable(rows))[:1]:
+                    value = float(rows[row, column])
+                    place = f"row {numbers[row]}, {column_label(column, columns)}"
+                    raise ValueError(f"The data{jax.tree_util.keystr(path)} holds {_fault(value, place)}")
+
+
+def _fault(value: float, place: str) -> str:
+    if np.isfinite(value):
+        return f"{value:.3g} in {place}, which is too large to square. Rescale the column, or {_USE_FLOAT64}."
+    what = "NaN (a missing value)" if np.isnan(value) else "infinity"
+    return f"{what} in {place}. Drop the row, fill it in, or give it a sample_weight of zero."
+
+
+def check_distinct(table: Any, weights: Any, needed: int) -> None:
+    seen: set[bytes] = set()
+    for _, rows in blocks(table, weights):
+        for part in (rows[: 2 * needed], rows):
+            seen.update(row.tobytes() for row in part + 0.0)  # Adding zero makes -0.0 the same as 0.0.
+            if len(seen) >= needed:
+                return
+    check_weights(weights)
+    check_finite(table, weights, None)
+    raise ValueError(f"The data has {len(seen)} distinct rows, fewer than the {needed} components. Lower n_components.")
+
+
+def check_spread(table: Any, weights: Any, columns: tuple[Any, ...] | None) -> None:
+    """Refuses a column so small that its variance would underflow, and pass for that of a constant."""
+    limit = np.sqrt(np.finfo(working_dtype()).tiny, dtype=np.float64) * 1e3
+    largest = np.zeros(table.size // len(table))
+    for _, rows in blocks(table, weights):
+        largest = np.fmax(largest, np.abs(rows.astype(np.float64)).max(axis=0))
+        if not ((largest > 0) & (largest < limit)).any():
+            return
+    for column in np.flatnonzero((largest > 0) & (largest < limit))[:1]:
+        raise ValueError(
+            f"The data in {column_label(column, columns)} is at most {largest[column]:.3g}, which is too small to "
+            f"square. Rescale the column, or {_USE_FLOAT64}."
+        )
+
+
+def check_rounding(array: np.ndarray, dtype: np.dtype, weights: Any, columns: tuple[Any, ...] | None) -> None:
+    """Refuses a cast that would overflow, or blur a column as float32 blurs timestamps."""
+    if array.size == 0:
+        return
+    limits = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype)
+    if not limits.min <= array.min() <= array.max() <= limits.max:
+        for numbers, rows in blocks(array, weights):
+            for row, column in np.argwhere(np.isfinite(rows) & ((rows < limits.min) | (rows > limits.max)))[:1]:
+                raise ValueError(
+                    f"The data holds {rows[row, column]} in row {numbers[row]}, {column_label(column, columns)}, "
+                    f"which is too large for {dtype}. Rescale the column, or {_USE_FLOAT64}."
+                )
+    used = None if weights is None else np.flatnonzero(np.asarray(weights))
+    count = len(array if used is None else used)
+    picks = np.linspace(0, count - 1, min(count, _ROUNDING_ROWS)).astype(int)
+    sample = array[picks if used is None else used[picks]].reshape(len(picks), array[0].size)
+    sample = np.sort(sample.astype(np.float64), axis=0)
+    for column, values in enumerate(sample.T):
+        if (step := _blur(values[np.isfinite(values)], dtype)) > 0:
+            raise ValueError(
+                f"{dtype} rounds {column_label(column, columns)} to steps of about {step:.3g}, which is too coarse "
+                f"for its spread. Subtract an offset from the column, such as its minimum, or {_USE_FLOAT64}."
+            )
+
+
+def _blur(ordered: np.ndarray, dtype: np.dtype) -> float:
+    """The rounding step where it is wider than a twentieth of the distinct values (about sd / 8), or else 0."""
+    # Values as close as 0.1 + 0.2 and 0.3 were meant to be equal.
+    values = ordered[np.diff(ordered, prepend=-np.inf) > 1e-14 * np.abs(ordered)]
+    span = min(max(len(values) // 20, 8), len(values) - 1)
+    if span < 1:
+        return 0.0
+    error = np.abs(values.astype(dtype) - values)
+    step = 2 * np.maximum(error[span:], error[:-span])
+    return float(step[step > values[span:] - values[:-span]].max(initial=0))

@@ -1,0 +1,129 @@
+"""Turns data as users hold it into arrays that JAX can take, or says why it cannot."""
+
+import decimal
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxem.data.checks import check_rounding, column_label
+from jaxem.trees import is_traced, working_dtype
+
+# Rows are indexed in 32 bits, with room for the last chunk's overhang.
+MAX_ROWS = 2_000_000_000
+
+
+class Dataset(NamedTuple):
+    """Arrays with one leading row axis, on the host or a device, and what is needed to talk about them."""
+
+    data: Any
+    weights: Any = None
+    columns: tuple[Any, ...] | None = None
+
+    @property
+    def n_rows(self) -> int:
+        return jax.tree.leaves(self.data)[0].shape[0]
+
+
+def as_dataset(data: Any, sample_weight: Any = None, *, table: bool = False) -> Dataset:
+    """Converts every leaf of `data`, or with `table` all of it as one (N,) or (N, D) array."""
+    weights = None if sample_weight is None else _as_weights(sample_weight)
+    columns = tuple(data.columns) if _is_frame(data) else None
+    if table and isinstance(data, dict):
+        raise TypeError("This model takes one table of shape (N, D), not a dict. Stack the columns first.")
+    arrays = jax.tree.map(_as_numbers, data, is_leaf=lambda node: table or _is_nested_list(node))
+    shapes = [leaf.shape for leaf in jax.tree.leaves(arrays)]
+    if table and (len(shapes[0]) not in (1, 2) or 0 in shapes[0][1:]):
+        raise ValueError(f"The data must have shape (N, D) with D ≥ 1, or (N,) for one column, not {shapes[0]}.")
+    if not shapes or () in shapes or len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(f"The data must be arrays with the same number of rows, but the shapes are {shapes}.")
+    n_rows = shapes[0][0]
+    if n_rows == 0:
+        raise ValueError("The data is empty: it has no rows.")
+    if n_rows > MAX_ROWS:
+        raise ValueError(f"The data has {n_rows:,} rows, and the limit is {MAX_ROWS:,}.")
+    if weights is not None and weights.shape != (n_rows,):
+        raise ValueError(f"sample_weight must have one entry per row, shape ({n_rows},), not {weights.shape}.")
+    return Dataset(jax.tree.map(lambda leaf: _narrow(leaf, weights, columns, table), arrays), weights, columns)
+
+
+def as_floats(values: Any, name: str) -> Any:
+    """Parameters as an array of the working type. Where they can be seen, they must be finite."""
+    array = _as_numbers(values, name)
+    if not is_traced(array) and not np.isfinite(np.asarray(array)).all():
+        raise ValueError(f"{name} must be finite, but holds NaN or infinity.")
+    return array if array.dtype == working_dtype() else array.astype(working_dtype())
+
+
+def _is_frame(data: Any) -> bool:
+    return hasattr(data, "columns") and hasattr(data, "dtypes")
+
+
+def _is_nested_list(node: Any) -> bool:
+    """A list of numbers or of lists is one array. A list of arrays is a pytree."""
+    return isinstance(node, list) and (not node or isinstance(node[0], list | tuple | str | numbers.Number))
+
+
+def _as_weights(sample_weight: Any) -> Any:
+    weights = _as_numbers(sample_weight, "sample_weight")
+    if isinstance(weights, jax.Array):
+        return weights
+    with np.errstate(over="ignore"):  # An overflow is refused with the other bad weights.
+        return weights.astype(working_dtype(), copy=False)
+
+
+def _as_numbers(data: Any, name: str = "The data") -> Any:
+    """An array of real numbers. A missing entry becomes NaN."""
+    if _is_frame(data):
+        series = data.items() if hasattr(data, "items") else zip(data.columns, data, strict=True)
+        columns = [_as_numbers(values, f"Column {label!r}") for label, values in series]
+        return np.stack(columns, axis=1) if columns else np.empty((len(data), 0))
+    if hasattr(data, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix. Make it dense with .toarray().")
+    if isinstance(data, jax.Array) or is_traced(data):
+        array: Any = data if isinstance(data, jax.Array) else jnp.asarray(data)
+    else:
+        try:
+            array = np.asarray(data)
+        except ValueError as error:
+            raise ValueError(f"{name} is ragged: its rows differ in length.") from error
+        if array.dtype.kind in "OUST":
+            array = _from_objects(np.asarray(data, object), name)
+        if np.ma.is_masked(data):
+            array = np.where(data.mask, np.nan, array)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)) or (
+        array.dtype.kind == "m"
+    ):
+        raise TypeError(f"{name} has type {array.dtype}. Convert it to real numbers.")
+    return array
+
+
+def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
+    if objects.ndim == 0:
+        raise TypeError(f"{name} must be an array, not a {type(objects.item()).__name__}.")
+    values = np.full(objects.shape, np.nan)
+    for index, value in np.ndenumerate(objects):
+        if isinstance(value, numbers.Real | decimal.Decimal | np.bool_):
+            values[index] = value
+        elif value is not None and type(value).__name__ != "NAType":
+            what = "text" if isinstance(value, str | bytes) else f"a {type(value).__name__}"
+            column = f", {column_label(index[1], None)}" if len(index) > 1 else ""
+            raise ValueError(f"{name} is not numeric: row {index[0]}{column} holds {what}, {value!r}.")
+    return values
+
+
+def _narrow(array: Any, weights: Any, columns: tuple[Any, ...] | None, table: bool) -> Any:
+    """Casts a host array to the type that JAX will hold, unless that loses what a fit needs."""
+    if isinstance(array, jax.Array):
+        return array
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if (table and array.dtype.itemsize >= 4) or dtype.itemsize > 8:
+        dtype = working_dtype()
+    if np.can_cast(array.dtype, dtype):
+        return array.astype(dtype, copy=False)
+    if not is_traced(weights):
+        check_rounding(array, dtype, weights, columns)
+    with np.errstate(over="ignore"):  # Only rows of weight zero are left to overflow.
+        return array.astype(dtype)

@@ -1,0 +1,154 @@
+"""One device's rows, visited a chunk at a time so that working memory does not grow with their number."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
+
+from jaxem.trees import choose, divide_or, per_row, take, working_dtype, zeros_like
+
+T = TypeVar("T")
+
+# The name of the vmapped axis of restarts.
+RESTARTS = "jaxem_restarts"
+
+# A CPU chunk should stay in the last cache level, yet be long enough for a product to use every core.
+_CPU_BYTES, _CPU_ROWS = 12 << 20, (256, 8192)
+# An accelerator's chunk should be long enough to hide the launches.
+_ACCELERATOR_BYTES, _ACCELERATOR_ROWS = 384 << 20, (256, 1 << 22)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows with weights, and the means to add a function over them.
+
+    Attributes:
+        data: A pytree of arrays with one leading row axis.
+        weights: One per row, or None for all ones.
+        count: How many leading rows are real, where the rest pad a shard.
+        axes: The mesh axes over which the other shards lie.
+        chunk_size: Rows per chunk, or None to choose from the cost of a row.
+        implementation: The user's choice of kernel.
+        restarts: How many restarts are vmapped over these rows, or None outside that `vmap`.
+    """
+
+    data: Any
+    weights: Array | None = None
+    count: Array | None = None
+    axes: tuple[str, ...] = ()
+    chunk_size: int | None = None
+    implementation: str = "auto"
+    restarts: int | None = None
+
+    def __len__(self) -> int:
+        return jax.tree.leaves(self.data)[0].shape[0]
+
+    def sum(self, function: Callable[[Any, Array], T], row_bytes: int, shared_bytes: int = 0) -> T:
+        """Adds `function(chunk, weights)` over this device's chunks.
+
+        Args:
+            function: Returns a pytree of weighted sums. It never sees what a row of weight zero holds.
+            row_bytes: The working memory that one row needs for one restart.
+            shared_bytes: The working memory per row that all restarts share.
+        """
+        n_chunks, size = self.plan(row_bytes, shared_bytes)
+        chunk = self.reader(size)
+        if n_chunks == 1:
+            total = function(*chunk(0))
+        else:
+            term = jax.jit(function)  # So that its shape and its value come from one trace.
+
+            def add(carry: tuple[T, T], index: Array) -> tuple[tuple[T, T], None]:
+                # Kahan's summation: `excess` is what rounding has added to the total so far.
+                total, excess = carry
+                corrected = jax.tree.map(jnp.subtract, term(*chunk(index)), excess)
+                new = jax.tree.map(jnp.add, total, corrected)
+                return (new, jax.tree.map(lambda n, t, c: (n - t) - c, new, total, corrected)), None
+
+            zero = zeros_like(jax.eval_shape(lambda: term(*chunk(0))))
+            (total, _), _ = lax.scan(jax.checkpoint(add, prevent_cse=False), (zero, zero), jnp.arange(n_chunks))
+        if self.weights is None:
+            return total
+        # With no weight at all there was no real row to stand in for the others, and the sums may be NaN.
+        return choose(self.weights[self._heaviest()] != 0, total, zeros_like(total))
+
+    def map(self, function: Callable[[Any], T], row_bytes: int) -> T:
+        """Joins `function(chunk)`, whose leaves have one leading row axis, over this device's chunks."""
+        n_chunks, size = self.plan(row_bytes)
+        if n_chunks == 1:
+            return function(self.data)
+        term = jax.jit(function)
+
+        def write(index: Array, out: T) -> T:
+            start = self.start(index, size)
+            part = term(_slice(self.data, start, size))
+            return jax.tree.map(lambda o, p: lax.dynamic_update_slice_in_dim(o, p, start, 0), out, part)
+
+        parts = jax.eval_shape(lambda: term(_slice(self.data, 0, size)))
+        out = jax.tree.map(lambda part: jnp.zeros_like(part, shape=(len(self), *part.shape[1:])), parts)
+        return lax.fori_loop(0, n_chunks, jax.checkpoint(write, prevent_cse=False), out)
+
+    def add_shards(self, sums: T) -> T:
+        """Adds a pytree over all devices, in one collective."""
+        if not self.axes:
+            return sums
+        flat, unravel = ravel_pytree(sums)
+        return unravel(lax.psum(flat, self.axes))
+
+    def pool(self, values: T) -> T:
+        """The mean over the restarts whose values are finite. What is computed from it is computed once for all."""
+        if self.restarts is None:
+            return values
+        finite = jnp.isfinite(ravel_pytree(values)[0]).all()
+        count = lax.psum(finite.astype(working_dtype()), RESTARTS)
+        return jax.tree.map(lambda leaf: divide_or(lax.psum(jnp.where(finite, leaf, 0), RESTARTS), count, 1), values)
+
+    def plan(self, row_bytes: int, shared_bytes: int = 0) -> tuple[int, int]:
+        """The number of chunks and the rows in each."""
+        size = self.chunk_size
+        if size is None:
+            on_cpu = jax.default_backend() == "cpu"
+            budget, (fewest, most) = (_CPU_BYTES, _CPU_ROWS) if on_cpu else (_ACCELERATOR_BYTES, _ACCELERATOR_ROWS)
+            cost = row_bytes * (self.restarts or 1) + shared_bytes
+            size = min(max(budget // cost, min(fewest, 4 * budget // cost), 1), most)
+            # Chunks of one length waste the least on the last one. Whole vectors of 16 rows need no scalar tail.
+            size = -(-len(self) // -(-len(self) // size))
+            size += -size % 16 if size > 16 else 0
+        size = min(size, len(self))
+        return -(-len(self) // size), size
+
+    def start(self, index: Array | int, size: int) -> Array:
+        """The first row of a chunk. The last chunk reaches back into the one before, so nothing is padded or copied."""
+        return jnp.minimum(index * size, len(self) - size)
+
+    def reader(self, size: int) -> Callable[[Array | int], tuple[Any, Array]]:
+        """A function from a chunk's index to its rows and weights. Rows already seen and padding get weight zero."""
+        stand_in = None if self.weights is None else take(self.data, self._heaviest())
+
+        def chunk(index: Array | int) -> tuple[Any, Array]:
+            start = self.start(index, size)
+            data, position = _slice(self.data, start, size), start + jnp.arange(size)
+            fresh = position >= index * size
+            if self.count is not None:
+                fresh &= position < self.count
+            if self.weights is None:
+                return data, fresh.astype(working_dtype())
+            weights = jnp.where(fresh, _slice(self.weights, start, size).astype(working_dtype()), 0)
+            # 0 × NaN is NaN, so a row without weight is replaced by a real one.
+            used = weights != 0
+            return jax.tree.map(lambda x, s: jnp.where(per_row(used, x), x, s), data, stand_in), weights
+
+        return chunk
+
+    def _heaviest(self) -> Array:
+        assert self.weights is not None
+        return jnp.argmax(self.weights)
+
+
+def _slice(tree: T, start: Array | int, size: int) -> T:
+    return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size, allow_negative_indices=False), tree)

@@ -1,0 +1,1 @@
+"""The EM loop, for any model. Nothing here knows about Gaussians."""

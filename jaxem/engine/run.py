@@ -1,0 +1,124 @@
+"""One run of EM: its state, and the pass that advances it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxem.data.rows import Rows
+from jaxem.engine.model import Model, Params, Stats
+from jaxem.engine.result import Status
+from jaxem.engine.squarem import Squarem
+from jaxem.engine.steps import local_sums
+from jaxem.engine.stopping import Watch, has_settled
+from jaxem.trees import choose, working_dtype, zeros_like
+
+RUNNING = -1
+
+
+class Rules(NamedTuple):
+    """What a run obeys. `weight` is the data's total."""
+
+    max_iter: int
+    accelerate: bool
+    tol: Float[Array, ""]
+    weight: Float[Array, ""]
+
+
+class Point(NamedTuple):
+    """Parameters with the result of their own E step."""
+
+    params: Params
+    stats: Stats
+    bound: Float[Array, ""]
+
+
+class Run(NamedTuple):
+    """`params` is what the next pass will score, `kept` what the run would return now, `peak` the bound to beat."""
+
+    params: Params
+    kept: Point
+    peak: Float[Array, ""]
+    passes: Int[Array, ""]
+    status: Int[Array, ""]
+    watch: Watch
+    squarem: Squarem | None
+
+
+def begin(params: Params, stats_like: Stats, rules: Rules) -> Run:
+    lowest, zero = jnp.array(-jnp.inf, working_dtype()), jnp.int32(0)
+    return Run(
+        params=params,
+        kept=Point(params, zeros_like(stats_like), jnp.full_like(lowest, jnp.nan)),
+        peak=lowest,
+        passes=zero,
+        status=jnp.int32(RUNNING),
+        watch=Watch(lowest, lowest, zero),
+        squarem=Squarem.start(params) if rules.accelerate else None,
+    )
+
+
+def advance(model: Model, rows: Rows, rules: Rules, run: Run) -> tuple[Run, Float[Array, ""]]:
+    """One pass over the rows. Returns the new state and the pass's entry in the history."""
+    params, index = run.params, run.passes
+    stats, bound = rows.add_shards(local_sums(model, params, rows))
+    stepped = _typed_like(params, model.m_step(params, stats))
+
+    # An extrapolation is only tried. Whatever is kept or judged came out of an M step, so it obeys the constraints.
+    plain = jnp.asarray(True) if run.squarem is None else ~run.squarem.on_trial
+    sound = jnp.isfinite(bound) & ~_any(jax.tree.map(jnp.isnan, params))
+    rounding, slack = _tolerances(bound, rules.weight)
+    fall = run.peak - bound
+    fell = plain & sound & (fall > 2 * slack)
+    leeway = model.leeway(params) if hasattr(model, "leeway") else 0.0
+    faulty = fell & (fall > leeway * rules.weight)
+    usable = plain & sound & ~faulty
+
+    chart = model.chart(params) if hasattr(model, "chart") else None
+    if chart is None:
+        settled = ~_any(jax.tree.map(jnp.not_equal, params, stepped))
+    else:
+        settled = has_settled(chart.to_free(stepped), rules.tol)
+    watch = choose(usable, run.watch.see(bound, fell, rules.tol * rules.weight, index), run.watch)
+    converged = usable & (rules.tol > 0) & (settled | watch.has_stalled(index))
+
+    # Where bounds differ by rounding alone, the later parameters are the more accurate.
+    textbook = (rules.tol == 0) & (not rules.accelerate)
+    keep = usable & ((fall <= rounding) | fell | settled | textbook)
+    kept = choose(keep, Point(params, stats, bound), run.kept)
+    peak = jnp.where(usable & (fell | (fall < 0)), bound, run.peak)
+
+    status = jnp.int32(RUNNING)
+    for condition, outcome in (
+        (index >= rules.max_iter, Status.MAX_ITER),
+        (converged, Status.CONVERGED),
+        (faulty, Status.BOUND_DECREASED),
+        (plain & ~sound, Status.NON_FINITE),
+    ):
+        status = jnp.where(condition, jnp.int32(outcome), status)
+
+    squarem, following, entry = None, stepped, bound
+    if run.squarem is not None and chart is not None:
+        accepted = sound & (fall <= slack)
+        squarem, following = run.squarem.advance(chart, params, stepped, accepted, index + 1 < rules.max_iter)
+        following, entry = _typed_like(params, following), jnp.where(plain & ~usable, bound, kept.bound)
+    return Run(following, kept, peak, index + 1, status, watch, squarem), entry
+
+
+def _tolerances(bound: Array, weight: Array) -> tuple[Array, Array]:
+    """The rounding error of a bound, and the larger fall that is not held against a step.
+
+    The second is about 1e-4 per row in float32. A strict test rejects good extrapolations for noise alone.
+    """
+    eps = float(jnp.finfo(bound.dtype).eps)
+    rounding = 2 * eps * (jnp.abs(bound) + weight)
+    return rounding, 8 * rounding + eps**0.5 / 4 * weight
+
+
+def _any(flags: object) -> Array:
+    return jnp.asarray([leaf.any() for leaf in jax.tree.leaves(flags)]).any()
+
+
+def _typed_like(params: Params, other: Params) -> Params:
+    return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), params, other)

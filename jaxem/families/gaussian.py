@@ -1,0 +1,224 @@
+"""The multivariate normal distribution."""
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxem.data.checks import check_spread
+from jaxem.data.convert import Dataset, as_floats
+from jaxem.data.rows import Rows
+from jaxem.engine.model import Chart, Health
+from jaxem.families import floor
+from jaxem.families.covariance import STRUCTURES, Structure
+from jaxem.families.family import PerComponent
+from jaxem.kernels import gaussian as kernel
+from jaxem.kernels import xla
+from jaxem.kernels.linalg import Stack, diagonal, factor, outer, sandwich, symmetric, times, with_diagonal
+from jaxem.kernels.precision import matmul
+from jaxem.trees import divide_or, is_traced, per_row
+
+T = TypeVar("T")
+
+# No sound M step lowers the bound by this much per row, short of the floor.
+_LEEWAY = 1e-2
+# Within this factor of the floor, a covariance counts as being on it.
+_NEAR_FLOOR = 300.0
+# A start's variances are widened by this share, so that its matrices are far from singular.
+_START_RIDGE = 1e-3
+
+
+class GaussianParams(NamedTuple):
+    """Means (K, D), and covariances: full (K, D, D), tied (D, D), diag (K, D) or spherical (K,)."""
+
+    means: Float[Array, "components dims"]
+    covariances: Float[Array, "..."]
+
+
+class GaussianStats(NamedTuple):
+    """Σ r (x − μ) and Σ r (x − μ)(x − μ)ᵀ about the current means, where raw moments would cancel."""
+
+    first: Float[Array, "components dims"]
+    second: Stack
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Gaussian:
+    """Normal components.
+
+    Args:
+        covariance: "full", "tied" (one full matrix for all components), "diag" or "spherical".
+        reg_covar: None for the automatic floor, which touches only degenerate covariances. A number is added to
+            every variance instead, in the data's units, as in scikit-learn.
+    """
+
+    covariance: str = field(default="full", metadata={"static": True})
+    _: KW_ONLY
+    reg_covar: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.covariance, str) or self.covariance not in STRUCTURES:
+            raise ValueError(f"covariance must be one of {', '.join(map(repr, STRUCTURES))}, not {self.covariance!r}.")
+        if isinstance(self.reg_covar, str) or (
+            isinstance(self.reg_covar, numbers.Real) and not 0 <= self.reg_covar < math.inf
+        ):
+            raise ValueError(f"reg_covar must be None or a number that is zero or more, not {self.reg_covar!r}.")
+
+    @property
+    def structure(self) -> Structure:
+        return STRUCTURES[self.covariance]
+
+    def start(self, x: Float[Array, "rows dims"], weights: Array, labels: Array, n_components: int) -> GaussianParams:
+        """Each part's mean and covariance, the latter drawn towards the pooled variances where rows are few."""
+        structure, dims = self.structure, x.shape[1]
+        anchor = x[0]  # Measured from a row, a constant column's mean is exact.
+        rows, cost = Rows((x - anchor, labels), weights), 2 * (n_components + dims) * x.itemsize
+
+        def members(labels: Array, weights: Array) -> Array:
+            return jnp.where(labels == jnp.arange(n_components)[:, None], weights, 0)
+
+        mass, sums = rows.sum(lambda c, w: (members(c[1], w).sum(1), matmul(members(c[1], w), c[0])), cost)
+        means = divide_or(sums, mass[:, None], 0)
+
+        def scatter(chunk: tuple[Array, Array], weights: Array) -> Stack:
+            residuals, resp = chunk[0] - means[chunk[1]], members(chunk[1], weights)
+            if not structure.correlated:
+                return matmul(resp, residuals * residuals)
+            resp = structure.over_components(resp)
+            return xla.moments_about(jnp.zeros_like(means[: len(resp)]), residuals.T, resp, full=True)[1]
+
+        stack = rows.sum(scatter, cost * (n_components if structure.correlated else 1))
+        pooled, shares = diagonal(stack).sum(0) / mass.sum(), mass / mass.sum()
+        imagined = dims if structure.correlated else 1
+        stack = with_diagonal(stack, (1 + _START_RIDGE) * diagonal(stack) + imagined * pooled)
+        stack /= per_row(structure.over_components(mass) + imagined, stack)
+        variances = structure.over_columns(diagonal(stack))
+        least, constant = floor.find_floor(structure, shares, anchor + means, pooled[None], jnp.zeros_like(means))
+        variances = jnp.where(constant, least, jnp.maximum(variances, least))
+        return GaussianParams(anchor + means, structure.unstack(self._regularise(stack, variances)))
+
+    def sweep(
+        self, params: GaussianParams, log_weights: PerComponent, rows: Rows
+    ) -> tuple[PerComponent, GaussianStats, Array]:
+        total = kernel.moments(kernel.Gaussians(log_weights, params.means, self._stack(params)), rows)
+        assert total.second is not None
+        return total.mass, GaussianStats(total.first, total.second), total.log_likelihood
+
+    def scores(self, params: GaussianParams, log_weights: PerComponent, rows: Rows, reduce: Callable[[Array], T]) -> T:
+        return kernel.scores(kernel.Gaussians(log_weights, params.means, self._stack(params)), rows, reduce)
+
+    def m_step(self, params: GaussianParams, mass: PerComponent, stats: GaussianStats) -> GaussianParams:
+        """Each component's weighted mean and covariance, floored. An empty component keeps its own."""
+        means, stack, limits = self._estimate(params, mass, stats)
+        live = self.structure.over_components(mass) > 0
+        if self.reg_covar is None:
+            stack = floor.apply_floor(stack, limits, live)
+        else:
+            stack = self._regularise(stack, jnp.maximum(diagonal(stack), 0))
+        stack = jnp.where(per_row(live, stack), stack, self._stack(params))
+        return GaussianParams(means, self.structure.unstack(stack))
+
+    def chart(self, params: GaussianParams, weights: PerComponent) -> Chart:
+        """Changes in each component's whitened frame, where the Fisher information is the identity."""
+        structure, stack = self.structure, self._stack(params)
+        root, whiten = factor(stack)
+        mean_scale = jnp.sqrt(weights)[:, None]
+        scale = per_row(jnp.sqrt(0.5 * structure.over_components(weights)), stack)
+
+        def to_free(other: GaussianParams) -> tuple[Array, Array]:
+            change = sandwich(whiten, self._stack(other) - stack)
+            # Variances move by their logarithm and stay positive. A matrix that leaves the cone scores NaN.
+            change = change if structure.correlated else jnp.log(self._stack(other) / stack)
+            return mean_scale * times(whiten, other.means - params.means), scale * change
+
+        def from_free(free: tuple[Array, Array]) -> GaussianParams:
+            change = free[1] / scale
+            moved = stack + symmetric(sandwich(root, change)) if structure.correlated else stack * jnp.exp(change)
+            return GaussianParams(params.means + times(root, free[0] / mean_scale), structure.unstack(moved))
+
+        return Chart(to_free, from_free)
+
+    def leeway(self, params: GaussianParams, weights: PerComponent) -> Array | float:
+        """A regulariser or the floor can lower the bound by any amount."""
+        if self.reg_covar is not None:
+            return math.inf
+        stack = self._stack(params)
+        variances, whiten = diagonal(stack), factor(stack)[1]
+        total = floor.column_moments(weights, params.means, variances)[1]
+        grain = jnp.maximum(floor.LEAST_SHARE * total, jnp.square(jnp.finfo(total.dtype).eps * params.means))
+        floored = (variances < _NEAR_FLOOR * grain).any()
+        if self.structure.correlated:
+            inflation = jnp.square(whiten * jnp.sqrt(variances)[:, None, :]).sum((1, 2))
+            floored |= inflation.max() * floor.MOST_RIDGE > 0.5
+        return jnp.where(floored, math.inf, _LEEWAY)
+
+    def diagnose(self, params: GaussianParams, mass: PerComponent, stats: GaussianStats, n_rows: Array) -> Health:
+        structure, dims = self.structure, params.means.shape[1]
+        means, stack, limits = self._estimate(params, mass, stats)
+        shares = mass / mass.sum()
+        offsets = means - floor.column_moments(shares, means, diagonal(stack))[0]
+        within = (per_row(structure.over_components(shares), stack) * stack).sum(0, keepdims=True)
+        whole = within + structure.over_columns(outer(shares[:, None] * offsets, offsets, within).sum(0, keepdims=True))
+        least = jnp.where(limits.constant, jnp.inf, jnp.concatenate([limits.least, limits.least.min(0)[None]]))
+        counts = floor.null_directions(jnp.concatenate([stack, whole]), least)
+
+        rows = shares * n_rows
+        empty = rows < 0.01
+        null = jnp.broadcast_to(counts[:-1], mass.shape)
+        # Clusters far apart can make the whole look flat where none of them is.
+        flat = jnp.minimum(counts[-1], jnp.where(empty, dims, null).min())
+        too_few = rows < jnp.minimum(structure.fewest_rows(dims - flat), n_rows - 0.5)
+        return Health(jnp.where(empty, 0, null - flat), ~empty & ((null == dims) | too_few), empty, flat)
+
+    def sample(self, params: GaussianParams, key: Array, labels: Int[Array, " rows"]) -> Float[Array, "rows dims"]:
+        root, means = factor(self._stack(params))[0], params.means
+        noise = jax.random.normal(key, (len(labels), means.shape[1]), means.dtype)
+
+        def colour(chunk: tuple[Array, Array]) -> Array:
+            return means[chunk[1]] + times(root if len(root) == 1 else root[chunk[1]], chunk[0])
+
+        return Rows((noise, labels)).map(colour, 2 * root[0].nbytes) if len(labels) else noise
+
+    def n_parameters(self, params: GaussianParams) -> int:
+        components, dims = np.shape(params.means)
+        return components * dims + self.structure.n_parameters(components, dims)
+
+    def check_data(self, dataset: Dataset) -> None:
+        check_spread(*dataset)
+
+    def check_params(self, params: GaussianParams, n_components: int, dims: int | None) -> GaussianParams:
+        if not isinstance(params, GaussianParams):
+            raise TypeError(f"The components must be jaxem.GaussianParams, not {type(params).__name__}.")
+        means, covariances = as_floats(params.means, "means"), as_floats(params.covariances, "covariances")
+        if means.ndim != 2 or len(means) != n_components:
+            raise ValueError(f"means must have shape ({n_components}, D), not {means.shape}.")
+        if dims not in (None, means.shape[1]):
+            raise ValueError(f"The data has {dims} columns, but the parameters are for {means.shape[1]} columns.")
+        if covariances.shape != (shape := self.structure.shape(*means.shape)):
+            raise ValueError(f"{self.covariance} covariances must have shape {shape}, not {covariances.shape}.")
+        if not is_traced(covariances):
+            self.structure.check(np.asarray(covariances))
+        return GaussianParams(means, covariances)
+
+    def _stack(self, params: GaussianParams) -> Stack:
+        return self.structure.stack(params.covariances, params.means.shape[1])
+
+    def _regularise(self, stack: Stack, variances: Array) -> Stack:
+        return with_diagonal(stack, variances if self.reg_covar is None else variances + self.reg_covar)
+
+    def _estimate(self, params: GaussianParams, mass: Array, stats: GaussianStats) -> tuple[Array, Stack, floor.Floor]:
+        """The maximum-likelihood means and covariances, and the floor that suits them."""
+        structure, shares = self.structure, mass / mass.sum()
+        shift = divide_or(stats.first, mass[:, None], 0)
+        scatter = symmetric(stats.second - outer(stats.first, shift, stats.second))
+        stack = divide_or(scatter, per_row(structure.over_components(mass), scatter), 0)
+        means, variances = params.means + shift, diagonal(stack)
+        noise = floor.rounding_noise(shares, params.means, diagonal(self._stack(params)), shift)
+        return means, structure.over_columns(stack), floor.find_floor(structure, shares, means, variances, noise)

@@ -1,0 +1,1 @@
+"""Built-in models. A model knows nothing of devices, restarts or stopping."""
