@@ -67,5 +67,5 @@ def proven(form: Polynomial | Centred) -> bool:
 
 
 def _default_device() -> jax.Device:
-    chosen = jax.config.jax_default_device  # None, a platform's name, or a device.
+    chosen = jax.default_device.value  # None, a platform's name, or a device.
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]

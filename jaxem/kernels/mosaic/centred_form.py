@@ -10,15 +10,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxem.kernels.forms import Centred, Moments
 from jaxem.kernels.mosaic import tiles
 from jaxem.kernels.mosaic.formats import Format, binade, in_range
 from jaxem.kernels.mosaic.plans import ROWS_AT_ONCE, TILE, CentredPlan, centred_plan, pad
-from jaxem.kernels.mosaic.sweeps import Projection, Summand, launch, project_rows, sum_over_rows, tile_rows
-from jaxem.kernels.mosaic.tiles import Ref, Rows
+from jaxem.kernels.mosaic.sweeps import Projection, Sum, Summand, launch, project_rows, sum_over_rows, tile_rows
+from jaxem.kernels.mosaic.tiles import Ref, Rows, plgpu
 
 
 def moments(forms: Centred, x: Array, weights: Array) -> Moments:
@@ -86,9 +85,9 @@ def _unpack_matrices(plan: CentredPlan, sums: Array) -> Array:
     for tile in range(plan.tiles):
         left, right = plan.pair(tile)
         slots[left, :, right] = np.arange(tile * TILE**2, (tile + 1) * TILE**2).reshape(TILE, TILE)
-    slots = slots.reshape(side, side)
+    square = slots.reshape(side, side)
     columns = np.arange(side).reshape(plan.pack_size, -1)[:, : plan.dims]
-    positions = np.minimum(slots, slots.T)[columns[:, :, None], columns[:, None, :]]
+    positions = np.minimum(square, square.T)[columns[:, :, None], columns[:, None, :]]
     return _unpack(plan, sums.reshape(plan.packs, -1)[:, positions])
 
 
@@ -171,9 +170,7 @@ def _sums(plan: CentredPlan, format_: Format, inputs: tuple[Array, ...], roots: 
         return Summand(([groups.at[group] for group in sources], members), terms)
 
     scratch = [tiles.operand_space(format_, TILE)] * distinct_sides if full else []
-    sums = sum_over_rows(
-        prepare, plan.packs * plan.tiles, roots.shape[-1], (*inputs, roots), [(TILE, TILE)] * 2, scratch
-    )
-    first, second = (a.reshape(plan.packs, plan.tiles, TILE, TILE) for a in sums)
-    first = _unpack_vectors(plan, first[:, : plan.groups].sum(2))
-    return first, _unpack_matrices(plan, second) if full else _unpack_vectors(plan, second.sum(2))
+    shapes = Sum((TILE, TILE), collapsed=True), Sum((TILE, TILE), collapsed=not full)
+    sums = sum_over_rows(prepare, plan.packs * plan.tiles, roots.shape[-1], (*inputs, roots), shapes, scratch)
+    first, second = (a.reshape(plan.packs, plan.tiles, *a.shape[1:]) for a in sums)
+    return _unpack_vectors(plan, first[:, : plan.groups]), (_unpack_matrices if full else _unpack_vectors)(plan, second)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxem.kernels.forms import Moments, Polynomial
@@ -12,8 +11,8 @@ from jaxem.kernels.mosaic import tiles
 from jaxem.kernels.mosaic.features import GAIN, coefficients, feature_tile, first_and_second
 from jaxem.kernels.mosaic.formats import Format, in_range
 from jaxem.kernels.mosaic.plans import ROWS_AT_ONCE, TILE, TILES_AT_ONCE, FeaturePlan, ceil_div, feature_plan, pad
-from jaxem.kernels.mosaic.sweeps import Projection, Summand, project_rows, sum_over_rows
-from jaxem.kernels.mosaic.tiles import Ref, Rows
+from jaxem.kernels.mosaic.sweeps import Projection, Sum, Summand, project_rows, sum_over_rows, tile_rows
+from jaxem.kernels.mosaic.tiles import Ref, Rows, plgpu
 
 # The maximum of a segment whose components are all absent. Subtracting their own -inf would give NaN.
 _LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -28,9 +27,8 @@ def moments(forms: Polynomial, z: Array, weights: Array) -> Moments:
     def attempt(format_: Format, weights: Array) -> Moments:
         passes = _one_pass if plan.fused else _two_passes
         log_likelihood, mass, sums = passes(plan, format_, groups, weights, bias, matrices)
-        return Moments(
-            log_likelihood, _from_panels(plan, mass).sum(-1), *first_and_second(plan, _from_panels(plan, sums))
-        )
+        mass = _from_panels(plan, mass).sum(-1)
+        return Moments(log_likelihood, mass, *first_and_second(plan, _from_panels(plan, sums)))
 
     return in_range(attempt, pad(weights, 0, ROWS_AT_ONCE), forms.bias)
 
@@ -83,7 +81,7 @@ def _one_pass(
         r_space, feature_spaces, matrix_spaces, arrival = scratch
         for tile, space in enumerate(matrix_spaces):
             for part, ref in zip(parts, space, strict=True):
-                plgpu.copy_gmem_to_smem(part.at[panel, tile], ref, arrival)
+                plgpu.copy_gmem_to_smem(part.at[tile_rows(panel * plan.tiles + tile)], ref, arrival)
         plgpu.barrier_wait(arrival)
         own_bias = tiles.load_columns(bias.at[panel])
 
@@ -106,8 +104,8 @@ def _one_pass(
         [tiles.operand_space(format_, plan.panel_width)] * plan.tiles,
         plgpu.Barrier(num_arrivals=plan.tiles * format_.parts),
     ]
-    shapes = [(TILE, plan.panel_width)] * (1 + plan.tiles) + [(TILE,)] * plan.segments_per_panel
-    inputs = groups, weights, bias, list(format_.split(matrices))
+    shapes = [Sum((TILE, plan.panel_width))] * (1 + plan.tiles) + [Sum((TILE,))] * plan.segments_per_panel
+    inputs = groups, weights, bias, list(format_.split(matrices.reshape(-1, plan.panel_width)))
     mass, *sums = sum_over_rows(prepare, plan.panels, len(weights), inputs, shapes, scratch)
     log_likelihood = jnp.stack(sums[plan.tiles :], axis=1).sum(-1).ravel()[: plan.restarts]
     return log_likelihood, mass, jnp.concatenate(sums[: plan.tiles], axis=1)
@@ -167,7 +165,7 @@ def _gather(plan: FeaturePlan, format_: Format, groups: Array, r: Array, weights
         sources = [groups.at[plan.pair(tile)[1]] for tile in own_tiles]
         return Summand((sources, r.at[panel], weights.at[panel % weights.shape[0]]), terms)
 
-    shapes, scratch = [(TILE, plan.panel_width)] * (1 + at_once), _staging(plan, format_, at_once)
+    shapes, scratch = [Sum((TILE, plan.panel_width))] * (1 + at_once), _staging(plan, format_, at_once)
     mass, *sums = sum_over_rows(
         prepare, plan.panels * jobs_per_panel, r.shape[1], (groups, r, weights), shapes, scratch
     )

@@ -6,19 +6,18 @@ of two groups. A group times itself has products to spare, so its linear feature
 
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxem.kernels.forms import Polynomial
-from jaxem.kernels.mosaic.plans import SLICE, TILE, FeaturePlan
-from jaxem.kernels.mosaic.tiles import MATRIX, Ref, Rows, join, load, spread, zeros
+from jaxem.kernels.mosaic.plans import SLICE, TILE, FeaturePlan, Index
+from jaxem.kernels.mosaic.tiles import MATRIX, Ref, Rows, join, load, plgpu, spread, zeros
 
 # Features and coefficients are both multiplied by this, to lift them away from float16's underflow. They then overflow
 # at |z| = 64, which whitened data rarely reaches, and at a coefficient of 4,094, past which underflow would show.
 GAIN = 16.0
 
 
-def feature_tile(plan: FeaturePlan, tile: int | Array, groups: Ref, rows: Rows, fetched: Ref | None = None) -> Array:
+def feature_tile(plan: FeaturePlan, tile: Index, groups: Ref, rows: Rows, fetched: Ref | None = None) -> Array:
     """Inside a kernel: GAIN times one tile of the features of 64 rows.
 
     `fetched` holds those rows of the tile's right group, if they are in shared memory. The left group is read by
@@ -28,9 +27,9 @@ def feature_tile(plan: FeaturePlan, tile: int | Array, groups: Ref, rows: Rows, 
     values = load(groups.at[right, rows] if fetched is None else fetched)
     linear = GAIN * values
     if plan.kind != "full":
-        pieces = [linear] if plan.kind == "linear" else [linear, linear * values]
-        spare = TILE - len(pieces) * plan.group_width
-        return join([*pieces, zeros(TILE, spare)] if spare else pieces)
+        powers = [linear] if plan.kind == "linear" else [linear, linear * values]
+        spare = TILE - len(powers) * plan.group_width
+        return join([*powers, zeros(TILE, spare)] if spare else powers)
 
     factors = [spread(load(groups.at[left, rows, i]), SLICE) for i in range(SLICE)]
     *pieces, seventh, eighth = (factor * linear for factor in factors)

@@ -1,8 +1,9 @@
-"""Float32 products from 16-bit tensor cores: a fast format of narrow range, and a slower one that takes over from it."""
+"""Float32 products from 16-bit tensor cores: a fast format of narrow range, and a slower one to fall back on."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -32,7 +33,7 @@ class Format(NamedTuple):
 
 # 22 bits from three products. It overflows past 65,504, and resolves nothing finer than 2⁻²⁴.
 NARROW = Format(jnp.float16, parts=2, top_weight=2.0**15)
-# 24 bits from six products, with the range of float32. Its top weight leaves room for both 1e-40 of it and 1e28 times it.
+# 24 bits from six products, with the range of float32. Its top weight leaves room for 1e-40 to 1e28 times it.
 WIDE = Format(jnp.bfloat16, parts=3, top_weight=2.0**30)
 
 # Underflow costs each row up to 2⁻²⁵ of scaled mass. That is under 1e-5 of a mass of this much for each row.
@@ -68,7 +69,7 @@ def in_range(
         return attempt(format_, weights * (format_.top_weight / ceiling))
 
     def unscaled(moments: Moments, format_: Format) -> Moments:
-        return Moments(*(None if a is None else a * (ceiling / format_.top_weight) for a in moments))  # type: ignore[arg-type]
+        return jax.tree.map(lambda a: a * (ceiling / format_.top_weight), moments)
 
     if not multiplies:
         return unscaled(run(WIDE), WIDE)

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxem.kernels.mosaic.availability import is_interpreted
 from jaxem.kernels.mosaic.formats import Format
 from jaxem.kernels.mosaic.plans import ROWS_AT_ONCE, SLICE, TILE, TILES_AT_ONCE
-from jaxem.kernels.mosaic.tiles import Ref, Rows, product, split, swizzle, zeros
+from jaxem.kernels.mosaic.tiles import Ref, Rows, plgpu, product, split, swizzle, zeros
 
 Shape = tuple[int, ...]
 
@@ -28,14 +27,14 @@ def launch(body: Callable[..., None], blocks: int, inputs: Any, outputs: Sequenc
     """Runs `body(block, inputs, outputs, scratch)` once for each block, and returns the float32 outputs."""
     arrays, structure = jax.tree.flatten(inputs)
 
-    def kernel(*refs: Ref) -> None:
-        input_refs = structure.unflatten(refs[: len(arrays)])
+    def mosaic_e_step(*refs: Ref) -> None:
+        input_refs = jax.tree.unflatten(structure, refs[: len(arrays)])
         body(
             lax.axis_index("block"), input_refs, refs[len(arrays) :][: len(outputs)], refs[len(arrays) + len(outputs) :]
         )
 
     return plgpu.kernel(
-        kernel,
+        mosaic_e_step,
         out_type=tuple(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in outputs),
         scratch_types=scratch,
         grid=(blocks,),
@@ -103,6 +102,17 @@ def project_rows(
     return launch(body, rows // ROWS_AT_ONCE, (parts, inputs), outputs)
 
 
+class Sum(NamedTuple):
+    """The shape of a running sum, and whether to add up its 64 rows before it is stored."""
+
+    shape: Shape
+    collapsed: bool = False
+
+    @property
+    def stored_shape(self) -> Shape:
+        return self.shape[1:] if self.collapsed else self.shape
+
+
 class Summand(NamedTuple):
     """What `sum_over_rows` does in one job."""
 
@@ -115,7 +125,7 @@ def sum_over_rows(
     jobs: int,
     rows: int,
     inputs: Any,
-    sums: Sequence[Shape],
+    sums: Sequence[Sum],
     scratch: Sequence[Any],
 ) -> list[Array]:
     """For each job, sums its terms over all tiles of rows. Each result has a leading axis of jobs.
@@ -139,7 +149,7 @@ def sum_over_rows(
 
         def advance(index: tuple[Array], *arguments: Any) -> list[Array]:
             *buffers, totals = arguments
-            terms = summand.terms(tile_rows(index[0] * shares + share), structure.unflatten(buffers))
+            terms = summand.terms(tile_rows(index[0] * shares + share), jax.tree.unflatten(structure, buffers))
             totals = [a + b for a, b in zip(totals, terms, strict=True)]
             # Every warp must have done with shared memory before the next copy, or the next step, overwrites it.
             plgpu.commit_smem()
@@ -150,10 +160,10 @@ def sum_over_rows(
             grid=((tiles - share + shares - 1) // shares,),
             in_specs=[spec(ref) for ref in streams],
             max_concurrent_steps=_STAGES,
-            init_carry=[zeros(*shape) for shape in sums],
+            init_carry=[zeros(*s.shape) for s in sums],
         )(*streams)
-        for ref, total in zip(output_refs, totals, strict=True):
-            ref[block] = total
+        for ref, total, kind in zip(output_refs, totals, sums, strict=True):
+            ref[block] = total.sum(0) if kind.collapsed else total
 
-    partial_sums = launch(body, shares * jobs, inputs, [(shares * jobs, *shape) for shape in sums], scratch)
+    partial_sums = launch(body, shares * jobs, inputs, [(shares * jobs, *s.stored_shape) for s in sums], scratch)
     return [a.reshape(shares, jobs, *a.shape[1:]).sum(0) for a in partial_sums]

@@ -6,11 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import mosaic_gpu
 from jaxtyping import Array
 
 from jaxem.kernels.mosaic.formats import Format
 from jaxem.kernels.mosaic.plans import TILE
+
+# Untyped, because its signatures differ in the older versions of JAX that jaxem supports without these kernels.
+plgpu: Any = mosaic_gpu
 
 Ref = Any  # A reference to global or shared memory, or a view of one. Pallas has no public type for both.
 Rows = Any  # The `pl.ds` slice of one tile's rows.
