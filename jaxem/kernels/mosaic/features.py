@@ -27,7 +27,7 @@ def feature_tile(plan: FeaturePlan, tile: Index, groups: Ref, rows: Rows, fetche
     values = load(groups.at[right, rows] if fetched is None else fetched)
     linear = GAIN * values
     if plan.kind != "full":
-        powers = [linear] if plan.kind == "linear" else [linear, linear * values]
+        powers: list[Array] = [linear] if plan.kind == "linear" else [linear, linear * values]
         spare = TILE - len(powers) * plan.group_width
         return join([*powers, zeros(TILE, spare)] if spare else powers)
 
