@@ -77,6 +77,16 @@ class Rows:
         # With no weight at all there was no real row to stand in for the others, and the sums may be NaN.
         return choose(self.weights[self._heaviest()] != 0, total, zeros_like(total))
 
+    def least(self, function: Callable[[Any], Array], row_bytes: int) -> Array:
+        """The minimum of `function(chunk)` over the rows that have weight, on all devices."""
+        n_chunks, size = self.plan(row_bytes)
+        chunk = self.reader(size)
+        start = jnp.full_like(jax.eval_shape(lambda: function(chunk(0)[0])), jnp.inf)
+        found = lax.fori_loop(0, n_chunks, lambda index, low: jnp.minimum(low, function(chunk(index)[0])), start)
+        if self.weights is not None:
+            found = jnp.where(self.weights[self._heaviest()] != 0, found, start)
+        return lax.pmin(found, self.axes) if self.axes else found
+
     def map(self, function: Callable[[Any], T], row_bytes: int) -> T:
         """Joins `function(chunk)`, whose leaves have one leading row axis, over this device's chunks."""
         n_chunks, size = self.plan(row_bytes)

@@ -38,18 +38,19 @@ def weigh(rows: Rows) -> tuple[Array, Array]:
     return jnp.where(rows.weights.min() < 0, jnp.nan, weight), used
 
 
-def draw(rows: Rows, n_rows: int, totals: Census, key: Array, size: int) -> tuple[Any, Array]:
+def draw(rows: Rows, n_rows: int, totals: Census, key: Array | None, size: int) -> tuple[Any, Array]:
     """At most `size` rows and their weights: the same on every device, and for any number of devices.
 
     Small data is returned whole. Otherwise the total weight is cut into `size` equal strata and one row is drawn
-    from each, so that data sorted by cluster is sampled as well as shuffled data.
+    from each, so that data sorted by cluster is sampled as well as shuffled data. Without a key it is the middle one.
     """
     if n_rows <= size:
         whole = (rows.data, rows.weights)
         if rows.axes:
             whole = jax.tree.map(lambda leaf: lax.all_gather(leaf, rows.axes, tiled=True)[:n_rows], whole)
         return Rows(*whole).reader(n_rows)(0)
-    jitter, stratum = jax.random.uniform(key, (size,), jnp.float32), jnp.arange(size)
+    stratum = jnp.arange(size)
+    jitter = 0.5 if key is None else jax.random.uniform(key, (size,), jnp.float32)
     if rows.weights is None:
         length, extra = divmod(n_rows, size)
         lengths = length + (stratum < extra)

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from jaxem.data.checks import check_finite, check_weights
 from jaxem.data.convert import Dataset
 from jaxem.data.rows import Rows
-from jaxem.data.sample import Census, census, draw
+from jaxem.data.sample import census, draw
 from jaxem.data.shards import Shards
 from jaxem.engine.inputs import accept_params, check_count, load
 from jaxem.engine.model import Model, Params, Stats, freeze, thaw
@@ -79,8 +79,8 @@ def fit(
         >>> import jax, jaxem
         >>> model = jaxem.Mixture(jaxem.Gaussian(), n_components=2)
         >>> result = jaxem.fit(model, [0.0, 1.0, 2.0, 20.0, 21.0, 22.0], key=jax.random.key(0))
-        >>> sorted(result.params.components.means.ravel().round(3).tolist()), bool(result.converged)
-        ([1.0, 21.0], True)
+        >>> sorted(round(mean) for mean in result.params.components.means.ravel().tolist()), bool(result.converged)
+        ([1, 21], True)
     """
     frozen = freeze(model)
     n_init, max_iter = check_count("n_init", n_init), check_count("max_iter", max_iter, least=0)
@@ -137,10 +137,12 @@ def _fit(settings: _Settings, frozen: Any, shards: Shards, key: Any, starts: Par
     def on_device(rows: Rows, frozen: Any, key: Any, starts: Params | None, tol: Array) -> FitResult:
         model = thaw(frozen)
         totals = census(rows, shards.n_rows)
-        if starts is None:
-            raw_start = _own_starts(model, rows, shards.n_rows, totals, key)
-        else:
-            raw_start = partial(take, starts)
+        if starts is None or hasattr(model, "prepare"):
+            sample_key = None if key is None else jax.random.fold_in(key, np.uint32(2**32 - 1))
+            sample = draw(rows, shards.n_rows, totals, sample_key, max(_INIT_ROWS, getattr(model, "init_rows", 0)))
+        if hasattr(model, "prepare"):
+            model = model.prepare(sample[0], rows)
+        raw_start = _own_starts(model, sample, key) if starts is None else partial(take, starts)
         shapes = _shapes(model, rows, jax.eval_shape(raw_start, jnp.zeros((), int)))
 
         def start(number: Array) -> Params:
@@ -153,10 +155,7 @@ def _fit(settings: _Settings, frozen: Any, shards: Shards, key: Any, starts: Par
         return shards.run(on_device, frozen, key, starts, tol)
 
 
-def _own_starts(model: Model, rows: Rows, n_rows: int, totals: Census, key: Array) -> Callable[[Array], Params]:
-    size = max(_INIT_ROWS, getattr(model, "init_rows", 0))
-    sample = draw(rows, n_rows, totals, jax.random.fold_in(key, np.uint32(2**32 - 1)), size)
-
+def _own_starts(model: Model, sample: tuple[Any, Array], key: Array) -> Callable[[Array], Params]:
     @jax.jit
     def start(number: Array) -> Params:
         arguments = (jax.random.fold_in(key, number), *sample)

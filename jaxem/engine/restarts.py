@@ -156,7 +156,8 @@ def _loop(
             chosen, target = jnp.where(live, chosen, chosen[0]), jnp.where(live, chosen, len(backlog))
             step = jax.vmap(partial(advance, model, replace(rows, restarts=width), rules), axis_name=RESTARTS)
         advanced, entry = step(take(runs, chosen))
-        history = history.at[target, advanced.passes - 1].set(entry, mode="drop")
+        if rules.max_iter:
+            history = history.at[target, advanced.passes - 1].set(entry, mode="drop")
         return jax.tree.map(lambda old, new: old.at[target].set(new, mode="drop"), runs, advanced), history
 
     return lax.while_loop(lambda carry: waiting(carry[0]).sum() > narrower, turn, (runs, history))

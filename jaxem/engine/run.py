@@ -35,11 +35,19 @@ class Point(NamedTuple):
 
 
 class Run(NamedTuple):
-    """`params` is what the next pass will score, `kept` what the run would return now, `peak` the bound to beat."""
+    """One restart between two passes.
+
+    Attributes:
+        params: What the next pass will score.
+        kept: What the run would return now.
+        peak: The bound that a point must match to be kept.
+        crest: The highest bound since the last extrapolation. A fall from it is the M step's own doing.
+    """
 
     params: Params
     kept: Point
     peak: Float[Array, ""]
+    crest: Float[Array, ""]
     passes: Int[Array, ""]
     status: Int[Array, ""]
     watch: Watch
@@ -52,6 +60,7 @@ def begin(params: Params, stats_like: Stats, rules: Rules) -> Run:
         params=params,
         kept=Point(params, zeros_like(stats_like), jnp.full_like(lowest, jnp.nan)),
         peak=lowest,
+        crest=lowest,
         passes=zero,
         status=jnp.int32(RUNNING),
         watch=Watch(lowest, lowest, zero),
@@ -69,11 +78,13 @@ def advance(model: Model, rows: Rows, rules: Rules, run: Run) -> tuple[Run, Floa
     plain = jnp.asarray(True) if run.squarem is None else ~run.squarem.on_trial
     sound = jnp.isfinite(bound) & ~_any(jax.tree.map(jnp.isnan, params))
     rounding, slack = _tolerances(bound, rules.weight)
-    fall = run.peak - bound
-    fell = plain & sound & (fall > 2 * slack)
     leeway = model.leeway(params) if hasattr(model, "leeway") else 0.0
-    faulty = fell & (fall > leeway * rules.weight)
+    faulty = plain & sound & (run.crest - bound > slack + leeway * rules.weight)
     usable = plain & sound & ~faulty
+    # Where a regulariser pulls the bound down, the run follows it, since the higher points were not regularised.
+    fell = usable & jnp.isinf(leeway) & (run.crest - bound > rounding)
+    shortfall = run.peak - bound
+    accepted = ~plain & sound & (shortfall <= slack)
 
     chart = model.chart(params) if hasattr(model, "chart") else None
     if chart is None:
@@ -85,9 +96,10 @@ def advance(model: Model, rows: Rows, rules: Rules, run: Run) -> tuple[Run, Floa
 
     # Where bounds differ by rounding alone, the later parameters are the more accurate.
     textbook = (rules.tol == 0) & (not rules.accelerate)
-    keep = usable & ((fall <= rounding) | fell | settled | textbook)
+    keep = usable & ((shortfall <= rounding) | fell | settled | textbook)
     kept = choose(keep, Point(params, stats, bound), run.kept)
-    peak = jnp.where(usable & (fell | (fall < 0)), bound, run.peak)
+    peak = jnp.where(usable & (fell | (shortfall < 0)), bound, run.peak)
+    crest = jnp.where(accepted | fell | (usable & (bound > run.crest)), bound, run.crest)
 
     status = jnp.int32(RUNNING)
     for condition, outcome in (
@@ -100,10 +112,9 @@ def advance(model: Model, rows: Rows, rules: Rules, run: Run) -> tuple[Run, Floa
 
     squarem, following, entry = None, stepped, bound
     if run.squarem is not None and chart is not None:
-        accepted = sound & (fall <= slack)
         squarem, following = run.squarem.advance(chart, params, stepped, accepted, index + 1 < rules.max_iter)
         following, entry = _typed_like(params, following), jnp.where(plain & ~usable, bound, kept.bound)
-    return Run(following, kept, peak, index + 1, status, watch, squarem), entry
+    return Run(following, kept, peak, crest, index + 1, status, watch, squarem), entry
 
 
 def _tolerances(bound: Array, weight: Array) -> tuple[Array, Array]:

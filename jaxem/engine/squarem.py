@@ -1,7 +1,7 @@
 """SQUAREM (Varadhan and Roland, 2008), one pass at a time, with the plain step as its safeguard.
 
 Two EM steps θ₀ → θ₁ → θ₂ give r = θ₁ − θ₀ and v = θ₂ − 2θ₁ + θ₀. The third pass tries θ₀ + 2αr + α²v with
-α = |r| / |v|. If that scores well enough its M step starts the next cycle, and otherwise θ₂ does.
+α = |r·v| / v·v. If that scores well enough its M step starts the next cycle, and otherwise θ₂ does.
 """
 
 from typing import NamedTuple
@@ -43,7 +43,9 @@ class Squarem(NamedTuple):
         """The next state and the parameters for the next pass, after an EM step from `params` to `stepped`."""
         back, forth = chart.to_free(self.spare), chart.to_free(stepped)
         bend = jax.tree.map(jnp.add, back, forth)
-        alpha = jnp.minimum(divide_or(optax.tree.norm(back), optax.tree.norm(bend), 1), self.limit)
+        # Of the paper's three step lengths this is the shortest, and has the fewest very long runs.
+        alpha = divide_or(jnp.abs(optax.tree.vdot(back, bend)), optax.tree.vdot(bend, bend), 1)
+        alpha = jnp.minimum(alpha, self.limit)
         trial = chart.from_free(jax.tree.map(lambda b, v: (1 - 2 * alpha) * b + alpha**2 * v, back, bend))
 
         tries = (self.phase == _SECOND) & (alpha > 1) & may_try

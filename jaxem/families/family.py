@@ -13,8 +13,15 @@ T = TypeVar("T")
 PerComponent = Float[Array, " components"]
 
 
+def say(weights: PerComponent) -> PerComponent:
+    """How much each component counts in a chart: its weight, and a little more so that a small one is not ignored."""
+    return weights + 0.01 / len(weights)
+
+
 class Family(Protocol):
     """A distribution, with the parameters of all K components in one pytree."""
+
+    def prepare(self, sample: Array, rows: Rows) -> "Family": ...
 
     def start(self, x: Float[Array, "rows dims"], weights: Array, labels: Array, n_components: int) -> Params:
         """Parameters from a hard partition. The weights average one, and a part may be empty."""

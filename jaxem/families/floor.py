@@ -1,9 +1,9 @@
 """The automatic floor, which keeps covariances positive definite and leaves sound ones exactly as they are.
 
-It has two parts, and neither depends on the data's units.
+It is set by the whole data set, so it is the same at every step and in every restart, whatever the data's units.
 
-1. No variance goes below a tiny share of its column's total variance. That total is the same at every step, so this is
-   a fixed constraint, and EM still never lowers the bound.
+1. No variance goes below a tiny share of its column's total, nor, in rounded data, below a share of the grid's step
+   squared. Under this fixed constraint EM still never lowers the bound.
 2. A matrix too close to singular for the working precision, as from collinear columns, gets a ridge.
 """
 
@@ -13,15 +13,24 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxem.data.rows import Rows
 from jaxem.families.covariance import Structure
 from jaxem.kernels.gaussian import condition_limit
 from jaxem.kernels.linalg import Stack, diagonal, eigenvalues, is_positive_definite, with_diagonal
+from jaxem.trees import working_dtype
 
 # The square of float32's resolution. Any more would widen narrow clusters that lie far apart.
-LEAST_SHARE = 1e-14
+_LEAST_SHARE = 1e-14
+# A component gets below this share of the grid's step squared only with 99% of its rows on one value. Left to go
+# lower, it gains so much from each such column that clusters form around rare values and nothing else.
+_GRID_SHARE = 1e-2
+# But the grid never asks for more than this share of the column's total, so one component gets the sample variance.
+_MOST_SHARE = 0.1
+# The grid is read from this many sorted rows.
+_GRID_ROWS = 512
 # A constant column has no scale to go by. All components get the same variance, so the clusters do not depend on it.
-CONSTANT_VARIANCE = 1e-6
-# The ridge, as a share of the column's largest variance. The same for all components, it favours none of them.
+_CONSTANT_VARIANCE = 1e-6
+# The ridge, as a share of the column's total variance. The same for all components, it favours none of them.
 _RIDGE = 1e-4
 # But it widens no component's own variance by more than this share.
 MOST_RIDGE = 1e-2
@@ -33,10 +42,41 @@ def singular_below(dtype: jnp.dtype) -> float:
 
 
 class Floor(NamedTuple):
-    """The least variance of each column, and which columns are constant in the whole data set."""
+    """The least variance of each column, its variance in the whole data set, and whether it is constant there."""
 
     least: Float[Array, "components dims"]
+    total: Float[Array, " dims"]
     constant: Bool[Array, " dims"]
+
+    def lift(self, variances: Float[Array, "components dims"]) -> Array:
+        return jnp.where(self.constant, self.least, jnp.maximum(variances, self.least))
+
+
+class Before(NamedTuple):
+    """The means and variances at which the statistics were taken."""
+
+    means: Float[Array, "components dims"]
+    variances: Float[Array, "components dims"]
+
+
+def measure_grid(sample: Array, rows: Rows) -> Float[Array, " dims"]:
+    """The smallest gap between two values of each column. In data that was not rounded it is next to nothing."""
+
+    def table(x: Array) -> Array:
+        return lax.stop_gradient(x).reshape(len(x), -1).astype(working_dtype())
+
+    def smallest(gaps: Array) -> Array:
+        return jnp.where(gaps > 0, gaps, jnp.inf).min(0, initial=jnp.inf)
+
+    ordered = jnp.sort(table(sample[:: -(-len(sample) // _GRID_ROWS)]), axis=0, stable=False)
+    step = smallest(jnp.diff(ordered, axis=0))
+    if len(sample) > _GRID_ROWS:
+        # Rare values lie at the ends, where a few rows can miss them or catch only one of a cluster.
+        def from_ends(x: Array) -> Array:
+            return jnp.minimum(smallest(jnp.abs(table(x) - ordered[0])), smallest(jnp.abs(table(x) - ordered[-1])))
+
+        step = jnp.minimum(step, rows.least(from_ends, 4 * step.nbytes))
+    return jnp.where(jnp.isfinite(step), step, 0)
 
 
 def column_moments(shares: Array, means: Array, variances: Array) -> tuple[Array, Array]:
@@ -47,35 +87,48 @@ def column_moments(shares: Array, means: Array, variances: Array) -> tuple[Array
     return anchor + centre, (shares[:, None] * (variances + jnp.square(offsets - centre))).sum(0)
 
 
-def rounding_noise(shares: Array, old_means: Array, old_variances: Array, shift: Array) -> Array:
-    """How much of a new variance can be rounding error, from moments about the old mean or the frame's origin."""
-    live = shares[:, None] > 0
-    reach = jnp.where(live, old_means, -jnp.inf).max(0) - jnp.where(live, old_means, jnp.inf).min(0)
-    cancelled = jnp.square(shift) + jnp.minimum(jnp.square(reach), condition_limit(shift.dtype) * old_variances)
-    return 4 * jnp.finfo(shift.dtype).eps * jnp.where(live, cancelled, 0)
-
-
-def find_floor(structure: Structure, shares: Array, means: Array, variances: Array, noise: Array) -> Floor:
+def find_floor(
+    structure: Structure,
+    grid: Array | None,
+    shares: Array,
+    means: Array,
+    variances: Array,
+    before: Before | None = None,
+) -> Floor:
     limits = jnp.finfo(means.dtype)
     centre, total = column_moments(shares, means, variances)
-    resolution = jnp.square(limits.eps / 2 * centre)
-    varies = structure.over_columns((total > resolution + noise.max(0)).astype(total.dtype)) > 0
+    noise = jnp.zeros_like(means) if before is None else _rounding_noise(shares, means, total, before)
     noise = noise.max(0, keepdims=True) if structure.shared else noise
-    least = structure.over_columns(jnp.maximum(LEAST_SHARE * total, noise))
-    for_constant = structure.over_columns(jnp.maximum(CONSTANT_VARIANCE, 4 * (resolution + noise.max(0))))
-    return Floor(jnp.where(varies, jnp.maximum(least, 16 * limits.tiny), for_constant), ~varies)
+    resolution = jnp.square(limits.eps / 2 * centre) + noise.max(0)
+    varies = structure.over_columns((total > resolution).astype(total.dtype)) > 0
+
+    rounded = 0 if grid is None else jnp.minimum(_GRID_SHARE * jnp.square(grid), _MOST_SHARE * total)
+    if structure.isotropic:  # One finely measured column is enough to tell a component's one variance.
+        rounded = jnp.where(total > resolution, rounded, jnp.inf).min() / len(total)
+    least = jnp.maximum(structure.over_columns(jnp.maximum(_LEAST_SHARE * total, noise)), rounded)
+    for_constant = structure.over_columns(jnp.maximum(_CONSTANT_VARIANCE, 4 * resolution))
+    return Floor(jnp.where(varies, jnp.maximum(least, 16 * limits.tiny), for_constant), total, ~varies)
 
 
-def apply_floor(stack: Stack, floor: Floor, live: Bool[Array, " components"]) -> Stack:
-    variances = jnp.where(floor.constant, floor.least, jnp.maximum(diagonal(stack), floor.least))
+def _rounding_noise(shares: Array, means: Array, total: Array, before: Before) -> Array:
+    """How much of a new variance can be rounding error.
+
+    It is a difference of moments about the old mean, or about the feature form's origin, which lies among the old
+    means. Once the steps are small, the noise is far below any variance.
+    """
+    live = shares[:, None] > 0
+    reach = jnp.where(live, before.means, -jnp.inf).max(0) - jnp.where(live, before.means, jnp.inf).min(0)
+    from_origin = jnp.minimum(jnp.square(reach) + total, condition_limit(means.dtype) * before.variances)
+    return 4 * jnp.finfo(means.dtype).eps * jnp.where(live, jnp.square(means - before.means) + from_origin, 0)
+
+
+def apply_floor(stack: Stack, floor: Floor) -> Stack:
+    variances = floor.lift(diagonal(stack))
     if stack.ndim == 2:
         return variances
     threshold = singular_below(stack.dtype)
     sound = is_positive_definite(lax.stop_gradient(with_diagonal(stack, (1 - threshold) * variances)))
-    largest = jnp.where(live[:, None], variances, 0).max(0)
-    ridge = jnp.minimum(_RIDGE * largest, MOST_RIDGE * variances)
-    # Noise in every entry can move an eigenvalue by more than the noise in one.
-    ridge = jnp.maximum(ridge, stack.shape[1] * floor.least)
+    ridge = jnp.clip(_RIDGE * floor.total, 3 * threshold * variances, MOST_RIDGE * variances)
     return with_diagonal(stack, variances + jnp.where(sound[:, None] | floor.constant, 0, ridge))
 
 

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -17,7 +17,7 @@ from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Health
 from jaxem.families import floor
 from jaxem.families.covariance import STRUCTURES, Structure
-from jaxem.families.family import PerComponent
+from jaxem.families.family import PerComponent, say
 from jaxem.kernels import gaussian as kernel
 from jaxem.kernels import xla
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, sandwich, symmetric, times, with_diagonal
@@ -28,8 +28,10 @@ T = TypeVar("T")
 
 # No sound M step lowers the bound by this much per row, short of the floor.
 _LEEWAY = 1e-2
-# Within this factor of the floor, a covariance counts as being on it.
-_NEAR_FLOOR = 300.0
+# Rounding a mean can cost that much where a standard deviation spans only this many floating-point steps.
+_FEW_STEPS = 16
+# The chart's frame is widened by this share, or rounding noise in a nearly singular direction would drown all else.
+_CHART_RIDGE = 1e-3
 # A start's variances are widened by this share, so that its matrices are far from singular.
 _START_RIDGE = 1e-3
 
@@ -57,11 +59,14 @@ class Gaussian:
         covariance: "full", "tied" (one full matrix for all components), "diag" or "spherical".
         reg_covar: None for the automatic floor, which touches only degenerate covariances. A number is added to
             every variance instead, in the data's units, as in scikit-learn.
+        grid: (D,) The step between the values that each column can take, which the automatic floor allows for.
+            By default `fit` measures it.
     """
 
     covariance: str = field(default="full", metadata={"static": True})
     _: KW_ONLY
     reg_covar: float | None = None
+    grid: Float[Array, " dims"] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.covariance, str) or self.covariance not in STRUCTURES:
@@ -74,6 +79,11 @@ class Gaussian:
     @property
     def structure(self) -> Structure:
         return STRUCTURES[self.covariance]
+
+    def prepare(self, sample: Array, rows: Rows) -> "Gaussian":
+        if self.grid is not None or self.reg_covar is not None:
+            return self
+        return replace(self, grid=floor.measure_grid(sample, rows))
 
     def start(self, x: Float[Array, "rows dims"], weights: Array, labels: Array, n_components: int) -> GaussianParams:
         """Each part's mean and covariance, the latter drawn towards the pooled variances where rows are few."""
@@ -100,8 +110,7 @@ class Gaussian:
         stack = with_diagonal(stack, (1 + _START_RIDGE) * diagonal(stack) + imagined * pooled)
         stack /= per_row(structure.over_components(mass) + imagined, stack)
         variances = structure.over_columns(diagonal(stack))
-        least, constant = floor.find_floor(structure, shares, anchor + means, pooled[None], jnp.zeros_like(means))
-        variances = jnp.where(constant, least, jnp.maximum(variances, least))
+        variances = floor.find_floor(structure, self.grid, shares, anchor + means, pooled[None]).lift(variances)
         return GaussianParams(anchor + means, structure.unstack(self._regularise(stack, variances)))
 
     def sweep(
@@ -119,7 +128,7 @@ class Gaussian:
         means, stack, limits = self._estimate(params, mass, stats)
         live = self.structure.over_components(mass) > 0
         if self.reg_covar is None:
-            stack = floor.apply_floor(stack, limits, live)
+            stack = floor.apply_floor(stack, limits)
         else:
             stack = self._regularise(stack, jnp.maximum(diagonal(stack), 0))
         stack = jnp.where(per_row(live, stack), stack, self._stack(params))
@@ -128,7 +137,9 @@ class Gaussian:
     def chart(self, params: GaussianParams, weights: PerComponent) -> Chart:
         """Changes in each component's whitened frame, where the Fisher information is the identity."""
         structure, stack = self.structure, self._stack(params)
-        root, whiten = factor(stack)
+        limits = self._floor_at(params, weights)
+        root, whiten = factor(with_diagonal(stack, (1 + _CHART_RIDGE) * diagonal(stack)))
+        weights = say(weights)
         mean_scale = jnp.sqrt(weights)[:, None]
         scale = per_row(jnp.sqrt(0.5 * structure.over_components(weights)), stack)
 
@@ -141,6 +152,8 @@ class Gaussian:
         def from_free(free: tuple[Array, Array]) -> GaussianParams:
             change = free[1] / scale
             moved = stack + symmetric(sandwich(root, change)) if structure.correlated else stack * jnp.exp(change)
+            if self.reg_covar is None:  # Below the floor, a trial would score better than any M step can.
+                moved = with_diagonal(moved, jnp.maximum(diagonal(moved), jnp.minimum(limits.least, diagonal(stack))))
             return GaussianParams(params.means + times(root, free[0] / mean_scale), structure.unstack(moved))
 
         return Chart(to_free, from_free)
@@ -151,9 +164,8 @@ class Gaussian:
             return math.inf
         stack = self._stack(params)
         variances, whiten = diagonal(stack), factor(stack)[1]
-        total = floor.column_moments(weights, params.means, variances)[1]
-        grain = jnp.maximum(floor.LEAST_SHARE * total, jnp.square(jnp.finfo(total.dtype).eps * params.means))
-        floored = (variances < _NEAR_FLOOR * grain).any()
+        grain = jnp.square(_FEW_STEPS * jnp.finfo(stack.dtype).eps * params.means)
+        floored = (variances < 2 * self._floor_at(params, weights).least + grain).any()
         if self.structure.correlated:
             inflation = jnp.square(whiten * jnp.sqrt(variances)[:, None, :]).sum((1, 2))
             floored |= inflation.max() * floor.MOST_RIDGE > 0.5
@@ -174,7 +186,7 @@ class Gaussian:
         null = jnp.broadcast_to(counts[:-1], mass.shape)
         # Clusters far apart can make the whole look flat where none of them is.
         flat = jnp.minimum(counts[-1], jnp.where(empty, dims, null).min())
-        too_few = rows < jnp.minimum(structure.fewest_rows(dims - flat), n_rows - 0.5)
+        too_few = rows < jnp.minimum(structure.fewest_rows(dims - null), n_rows - 0.5)
         return Health(jnp.where(empty, 0, null - flat), ~empty & ((null == dims) | too_few), empty, flat)
 
     def sample(self, params: GaussianParams, key: Array, labels: Int[Array, " rows"]) -> Float[Array, "rows dims"]:
@@ -210,6 +222,9 @@ class Gaussian:
     def _stack(self, params: GaussianParams) -> Stack:
         return self.structure.stack(params.covariances, params.means.shape[1])
 
+    def _floor_at(self, params: GaussianParams, weights: Array) -> floor.Floor:
+        return floor.find_floor(self.structure, self.grid, weights, params.means, diagonal(self._stack(params)))
+
     def _regularise(self, stack: Stack, variances: Array) -> Stack:
         return with_diagonal(stack, variances if self.reg_covar is None else variances + self.reg_covar)
 
@@ -220,5 +235,9 @@ class Gaussian:
         scatter = symmetric(stats.second - outer(stats.first, shift, stats.second))
         stack = divide_or(scatter, per_row(structure.over_components(mass), scatter), 0)
         means, variances = params.means + shift, diagonal(stack)
-        noise = floor.rounding_noise(shares, params.means, diagonal(self._stack(params)), shift)
-        return means, structure.over_columns(stack), floor.find_floor(structure, shares, means, variances, noise)
+        before = floor.Before(params.means, diagonal(self._stack(params)))
+        return (
+            means,
+            structure.over_columns(stack),
+            floor.find_floor(structure, self.grid, shares, means, variances, before),
+        )

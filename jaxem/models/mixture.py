@@ -1,7 +1,7 @@
 """A finite mixture of any family."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,14 +16,12 @@ from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards, place
 from jaxem.engine.inputs import check_count
 from jaxem.engine.model import Chart, Health, Params, Stats, freeze, thaw
-from jaxem.families.family import Family
+from jaxem.families.family import Family, say
 from jaxem.models.starts import partition
 from jaxem.trees import divide_or, is_traced, working_dtype
 
 # A component with less than this share of the mass is empty: its statistics may have underflowed.
 _EMPTY_SHARE = 1e-14
-# In the chart, a component counts as at least this share of an even one. A small one that still moves is not ignored.
-_LEAST_SAY = 1e-2
 # A start sees at least this many rows for each component.
 _ROWS_PER_COMPONENT = 16
 
@@ -107,6 +105,9 @@ class Mixture:
     def init_rows(self) -> int:
         return _ROWS_PER_COMPONENT * self.n_components
 
+    def prepare(self, sample: Array, rows: Rows) -> "Mixture":
+        return replace(self, family=self.family.prepare(sample, rows))
+
     def nth_init(self, key: Array, data: Array, sample_weight: Array, index: Array | int) -> MixtureParams:
         x = jnp.asarray(data, working_dtype()).reshape(len(data), -1)
         weights = sample_weight * ((sample_weight > 0).sum() / sample_weight.sum())
@@ -120,15 +121,14 @@ class Mixture:
         return MixtureStats(mass, stats), log_likelihood
 
     def chart(self, params: MixtureParams) -> Chart:
-        say = params.weights + _LEAST_SAY / self.n_components
-        components = self.family.chart(params.components, say)
+        scale, components = jnp.sqrt(say(params.weights)), self.family.chart(params.components, params.weights)
 
         def to_free(other: MixtureParams) -> tuple[Array, Any]:
             ratio = divide_or(other.weights, params.weights, 1)
-            return jnp.sqrt(say) * jnp.log(jnp.where(ratio > 0, ratio, 1)), components.to_free(other.components)
+            return scale * jnp.log(jnp.where(ratio > 0, ratio, 1)), components.to_free(other.components)
 
         def from_free(free: tuple[Array, Any]) -> MixtureParams:
-            weights = params.weights * jnp.exp(free[0] / jnp.sqrt(say))
+            weights = params.weights * jnp.exp(free[0] / scale)
             return MixtureParams(weights / weights.sum(), components.from_free(free[1]))
 
         return Chart(to_free, from_free)

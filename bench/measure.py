@@ -1,0 +1,74 @@
+"""Measures one library on one workload. `python -m bench` runs this in a process of its own."""
+
+import ctypes
+import json
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from bench.libraries import LIBRARIES, Run
+from bench.reference import Params, covariance_error
+from bench.workloads import WORKLOADS
+
+# The longer run should take about this long, within these numbers of steps.
+_SECONDS, _STEPS = 1.5, (3, 300)
+# Each run is timed this often, or only twice if that takes this long. The best time counts.
+_REPEATS, _SLOW_SECONDS = 4, 8.0
+
+
+def timed(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def seconds_per_step(run: Run) -> float:
+    """The slope of time against steps, which leaves out whatever a fit does only once."""
+    steps = int(np.clip(2 * _SECONDS / timed(lambda: run(1)), *_STEPS))
+    made: dict[int, int] = {}
+    times: list[list[float]] = []
+    while len(times) < 2 or (len(times) < _REPEATS and np.sum(times[1:]) < _SLOW_SECONDS):
+        times.append([timed(lambda n=n: made.update({n: run(n)[0]})) for n in (steps, 1)])
+    long, short = np.min(times, axis=0)
+    return (long - short) / (made[steps] - made[1])
+
+
+def peak_bytes(run: Run, data_bytes: int, gpu: bool) -> float:
+    """The most memory that a compiled fit holds, beyond the data."""
+    if gpu and "torch" in sys.modules:
+        return sys.modules["torch"].cuda.max_memory_allocated() - data_bytes
+    if gpu:
+        return sys.modules["jax"].devices()[0].memory_stats()["peak_bytes_in_use"] - data_bytes
+    if sys.platform != "linux":
+        return np.nan
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    before = _high_water_mark()
+    run(1)
+    return _high_water_mark() - before
+
+
+def _high_water_mark() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def main(library: str, name: str, path: str, platform: str) -> None:
+    workload, saved, gpu = WORKLOADS[name], np.load(path), platform == "gpu"
+    X, start = saved["X"], Params(*(saved[field] for field in Params._fields))
+    run = LIBRARIES[library][1](X, start, workload, gpu)
+    _, log_likelihood, covariances = run(1)
+    figures = {
+        "seconds": seconds_per_step(run) * workload.restarts,
+        "bytes": peak_bytes(run, X.nbytes, gpu),
+        "likelihood_error": abs(log_likelihood - float(saved["log_likelihood"])),
+        "covariance_error": covariance_error(covariances, saved["stepped"], workload.covariance),
+    }
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

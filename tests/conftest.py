@@ -1,0 +1,30 @@
+import json
+from pathlib import Path
+
+import jax
+import pandas as pd
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """`reference(id)` gives a published case and its data."""
+    if not REFERENCE.is_dir():
+        pytest.skip("the reference data sets are not in ../shared/reference")
+    cases = {case["id"]: case for case in json.loads((REFERENCE / "expected.json").read_text())["cases"]}
+    return lambda name: (cases[name], pd.read_csv(REFERENCE / cases[name]["file"])[cases[name]["columns"]])
