@@ -1,10 +1,12 @@
 """Small operations on pytrees and batches that the other packages share."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool
 
 T = TypeVar("T")
@@ -28,6 +30,11 @@ def zeros_like(tree: T) -> T:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
+def inner(a: T, b: T) -> Array:
+    """The inner product of two pytrees."""
+    return (ravel_pytree(a)[0] * ravel_pytree(b)[0]).sum()
+
+
 def choose(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
@@ -35,6 +42,28 @@ def choose(condition: Array, if_true: T, if_false: T) -> T:
 def take(tree: T, index: Any) -> T:
     """Indexes the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def packer(like: T) -> tuple[Callable[[T], dict[str, Array]], Callable[[dict[str, Array]], T]]:
+    """Functions between a pytree and one vector for each of its types. Moving a few vectors takes a few kernels."""
+    leaves, structure = jax.tree.flatten(like)
+    types = [leaf.dtype.name for leaf in leaves]
+
+    def by_type(leaves: list[Array]) -> dict[str, list[Array]]:
+        return {
+            name: [leaf for leaf, own in zip(leaves, types, strict=True) if own == name] for name in sorted(set(types))
+        }
+
+    unravel = {name: ravel_pytree(group)[1] for name, group in by_type(leaves).items()}
+
+    def pack(tree: T) -> dict[str, Array]:
+        return {name: ravel_pytree(group)[0].astype(name) for name, group in by_type(jax.tree.leaves(tree)).items()}
+
+    def unpack(vectors: dict[str, Array]) -> T:
+        groups = {name: iter(unravel[name](vector)) for name, vector in vectors.items()}
+        return jax.tree.unflatten(structure, [next(groups[name]) for name in types])
+
+    return pack, unpack
 
 
 def per_row(values: Array, like: Array) -> Array:

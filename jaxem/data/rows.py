@@ -1,5 +1,6 @@
 """One device's rows, visited a chunk at a time so that working memory does not grow with their number."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -18,7 +19,9 @@ T = TypeVar("T")
 RESTARTS = "jaxem_restarts"
 
 # A CPU chunk should stay in the last cache level, yet be long enough for a product to use every core.
-_CPU_BYTES, _CPU_ROWS = 12 << 20, (256, 8192)
+_CPU_BYTES, _CPU_ROWS = 8 << 20, (240, 8192)
+# But on a few cores, cheap rows do better on one of them, in a chunk that its own cache holds.
+_FEW_CORES, _CHEAP_ROW_BYTES, _SHORT_CHUNK = 2, 600, 496
 # An accelerator's chunk should be long enough to hide the launches.
 _ACCELERATOR_BYTES, _ACCELERATOR_ROWS = 384 << 20, (256, 1 << 22)
 
@@ -125,6 +128,8 @@ class Rows:
             on_cpu = jax.default_backend() == "cpu"
             budget, (fewest, most) = (_CPU_BYTES, _CPU_ROWS) if on_cpu else (_ACCELERATOR_BYTES, _ACCELERATOR_ROWS)
             cost = row_bytes * (self.restarts or 1) + shared_bytes
+            if on_cpu and cost <= _CHEAP_ROW_BYTES and (os.cpu_count() or 1) <= _FEW_CORES and len(self) > most:
+                most = _SHORT_CHUNK
             size = min(max(budget // cost, min(fewest, 4 * budget // cost), 1), most)
             # Chunks of one length waste the least on the last one. Whole vectors of 16 rows need no scalar tail.
             size = -(-len(self) // -(-len(self) // size))

@@ -7,7 +7,7 @@ a finished restart costs nothing more. Restarts whose states do not fit in memor
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jaxem.engine.model import Health, Model, Params, Stats
 from jaxem.engine.result import FitResult, Restarts, Status
 from jaxem.engine.run import RUNNING, Rules, Run, advance, begin
 from jaxem.engine.schedule import schedule
-from jaxem.trees import choose, size_in_bytes, take, working_dtype, zeros_like
+from jaxem.trees import choose, packer, size_in_bytes, take, working_dtype, zeros_like
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,9 @@ def run_restarts(
     group, widths = schedule(n_init, len(rows), size_in_bytes(params_like), state_bytes)
 
     def run_group(numbers: Array) -> tuple[_Entry, Restarts]:
-        runs = lax.map(
-            lambda number: begin(start(jnp.minimum(number, n_init - 1)), stats_like, rules),
-            numbers,
-            batch_size=None if jax.default_backend() == "cpu" else widths[0],
-        )
+        batch_size = None if jax.default_backend() == "cpu" else widths[0]
+        starts = lax.map(start, jnp.minimum(numbers, n_init - 1), batch_size=batch_size)
+        runs = jax.vmap(lambda params: begin(params, stats_like, rules))(starts)
         status = jnp.where(numbers >= n_init, jnp.int32(Status.DROPPED), runs.status)
         runs = runs._replace(status=jnp.where(totals.valid, status, jnp.int32(Status.INVALID_INPUT)))
         entries = _entries(_race(model, rows, totals, rules, runs, widths, race))
@@ -116,8 +114,9 @@ def _race(
         return lax.map(lambda point: model.diagnose(point.params, point.stats, n_rows), runs.kept)
 
     def stage(runs: Run, history: Array, until: Array | int) -> _Field:
-        for width, narrower in zip(widths, (*widths[1:], 0), strict=True):
-            runs, history = _loop(model, rows, rules, runs, history, until, width, narrower)
+        for width in widths:  # A batch that is half empty hands over to a narrower one.
+            leave = 0 if width == widths[-1] else width // 2
+            runs, history = _loop(model, rows, rules, runs, history, until, width, leave)
         return _Field(runs, history, diagnose(runs))
 
     history = jnp.full((len(runs.status), rules.max_iter), jnp.nan, working_dtype())
@@ -135,32 +134,41 @@ def _race(
 
 
 def _loop(
-    model: Model, rows: Rows, rules: Rules, runs: Run, history: Array, until: Array | int, width: int, narrower: int
+    model: Model, rows: Rows, rules: Rules, runs: Run, history: Array, until: Array | int, width: int, leave: int
 ) -> tuple[Run, Array]:
-    """Advances `width` restarts at a time, until no more than `narrower` have passes left to make."""
+    """Advances `width` restarts at a time, until no more than `leave` have passes left to make."""
 
-    def waiting(runs: Run) -> Array:
-        return (runs.status == RUNNING) & (runs.passes < until)
+    pack, unpack = packer(take(runs, 0))
 
-    def turn(carry: tuple[Run, Array]) -> tuple[Run, Array]:
-        runs, history = carry
+    def waiting(table: Any) -> tuple[Array, Array]:
+        runs = jax.vmap(unpack)(table)
+        return (runs.status == RUNNING) & (runs.passes < until), runs.passes
+
+    def step(rows: Rows, record: Any) -> tuple[Any, Array]:
+        run, entry = advance(model, rows, rules, unpack(record))
+        return pack(run), entry
+
+    def turn(carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        table, history = carry
+        live, passes = waiting(table)
         # Those furthest behind go first, which keeps the batch full for longest.
-        backlog = jnp.where(waiting(runs), -runs.passes, jnp.iinfo(jnp.int32).min)
+        backlog = jnp.where(live, -passes, jnp.iinfo(jnp.int32).min)
         if width == 1:
             chosen = target = jnp.argmax(backlog)
-            step = partial(advance, model, rows, rules)
+            records, entry = step(rows, take(table, chosen))
         else:
-            chosen = lax.top_k(backlog, width)[1]
+            best = lax.top_k(backlog, width)[1]
             # A spare place repeats a live restart, so that a finished one has no say in the choice of form.
-            live = waiting(runs)[chosen]
-            chosen, target = jnp.where(live, chosen, chosen[0]), jnp.where(live, chosen, len(backlog))
-            step = jax.vmap(partial(advance, model, replace(rows, restarts=width), rules), axis_name=RESTARTS)
-        advanced, entry = step(take(runs, chosen))
+            chosen, target = jnp.where(live[best], best, best[0]), jnp.where(live[best], best, len(live))
+            together = jax.vmap(partial(step, replace(rows, restarts=width)), axis_name=RESTARTS)
+            records, entry = together(take(table, chosen))
         if rules.max_iter:
-            history = history.at[target, advanced.passes - 1].set(entry, mode="drop")
-        return jax.tree.map(lambda old, new: old.at[target].set(new, mode="drop"), runs, advanced), history
+            history = history.at[target, passes[chosen]].set(entry, mode="drop")
+        return jax.tree.map(lambda old, new: old.at[target].set(new, mode="drop"), table, records), history
 
-    return lax.while_loop(lambda carry: waiting(carry[0]).sum() > narrower, turn, (runs, history))
+    start = jax.vmap(pack)(runs), history
+    table, history = lax.while_loop(lambda carry: waiting(carry[0])[0].sum() > leave, turn, start)
+    return jax.vmap(unpack)(table), history
 
 
 def _entries(field: _Field) -> _Entry:

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.engine.model import Chart, Params
-from jaxem.trees import choose, divide_or, working_dtype
+from jaxem.trees import choose, divide_or, inner, working_dtype
 
 _FIRST, _SECOND, _TRIAL = range(3)
 # The limit on α grows by this factor when a step that reached it succeeds, and shrinks by it when one fails.
@@ -44,7 +43,7 @@ class Squarem(NamedTuple):
         back, forth = chart.to_free(self.spare), chart.to_free(stepped)
         bend = jax.tree.map(jnp.add, back, forth)
         # Of the paper's three step lengths this is the shortest, and has the fewest very long runs.
-        alpha = divide_or(jnp.abs(optax.tree.vdot(back, bend)), optax.tree.vdot(bend, bend), 1)
+        alpha = divide_or(jnp.abs(inner(back, bend)), inner(bend, bend), 1)
         alpha = jnp.minimum(alpha, self.limit)
         trial = chart.from_free(jax.tree.map(lambda b, v: (1 - 2 * alpha) * b + alpha**2 * v, back, bend))
 

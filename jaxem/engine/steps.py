@@ -64,9 +64,9 @@ def _run(maximise: bool, model: Model, params: Params, *source: Any) -> tuple[An
     frozen = freeze(model)
     dataset, shards = load(model, *source)
     result, bound = shards.release(_step(maximise, frozen, accept_params(model, params, dataset), shards))
-    if not is_traced(bound) and not (np.isfinite(bound) and np.any(bound)):
+    if not is_traced(bound) and not (np.isfinite(seen := float(bound)) and seen):
         check_weights(dataset.weights, allow_all_zero=not maximise)
-        if not np.isfinite(bound):
+        if not np.isfinite(seen):
             check_finite(*dataset)
     return result, bound
 

@@ -7,8 +7,9 @@ its M step gains next to nothing, or when the bound has stood still for a long t
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Float, Int
+
+from jaxem.trees import inner
 
 # Steps that each gain this share of tol add up to less than tol, unless EM's rate is above 0.9999.
 _GAIN_SHARE = 1e-4
@@ -18,7 +19,7 @@ _PATIENCE = 20
 
 def has_settled(step: Any, tol: Array) -> Bool[Array, ""]:
     """Whether an M step, in chart coordinates, gains next to nothing. This is far less noisy than the bound."""
-    return 0.5 * optax.tree.norm(step, squared=True) < _GAIN_SHARE * tol
+    return 0.5 * inner(step, step) < _GAIN_SHARE * tol
 
 
 class Watch(NamedTuple):

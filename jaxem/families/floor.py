@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.data.rows import Rows
 from jaxem.families.covariance import Structure
-from jaxem.kernels.gaussian import condition_limit
+from jaxem.kernels.frame import condition_limit
 from jaxem.kernels.linalg import Stack, diagonal, eigenvalues, is_positive_definite, with_diagonal
 from jaxem.trees import working_dtype
 

@@ -19,7 +19,7 @@ from jaxem.families import floor
 from jaxem.families.covariance import STRUCTURES, Structure
 from jaxem.families.family import PerComponent, say
 from jaxem.kernels import gaussian as kernel
-from jaxem.kernels import xla
+from jaxem.kernels.frame import Gaussians
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, sandwich, symmetric, times, with_diagonal
 from jaxem.kernels.precision import matmul
 from jaxem.trees import divide_or, is_traced, per_row
@@ -101,10 +101,9 @@ class Gaussian:
             residuals, resp = chunk[0] - means[chunk[1]], members(chunk[1], weights)
             if not structure.correlated:
                 return matmul(resp, residuals * residuals)
-            resp = structure.over_components(resp)
-            return xla.moments_about(jnp.zeros_like(means[: len(resp)]), residuals.T, resp, full=True)[1]
+            return matmul(structure.over_components(resp)[:, None, :] * residuals.T, residuals)
 
-        stack = rows.sum(scatter, cost * (n_components if structure.correlated else 1))
+        stack = rows.sum(scatter, cost + n_components * x[0].nbytes * structure.correlated)
         pooled, shares = diagonal(stack).sum(0) / mass.sum(), mass / mass.sum()
         imagined = dims if structure.correlated else 1
         stack = with_diagonal(stack, (1 + _START_RIDGE) * diagonal(stack) + imagined * pooled)
@@ -116,12 +115,12 @@ class Gaussian:
     def sweep(
         self, params: GaussianParams, log_weights: PerComponent, rows: Rows
     ) -> tuple[PerComponent, GaussianStats, Array]:
-        total = kernel.moments(kernel.Gaussians(log_weights, params.means, self._stack(params)), rows)
+        total = kernel.moments(Gaussians(log_weights, params.means, self._stack(params)), rows)
         assert total.second is not None
         return total.mass, GaussianStats(total.first, total.second), total.log_likelihood
 
     def scores(self, params: GaussianParams, log_weights: PerComponent, rows: Rows, reduce: Callable[[Array], T]) -> T:
-        return kernel.scores(kernel.Gaussians(log_weights, params.means, self._stack(params)), rows, reduce)
+        return kernel.scores(Gaussians(log_weights, params.means, self._stack(params)), rows, reduce)
 
     def m_step(self, params: GaussianParams, mass: PerComponent, stats: GaussianStats) -> GaussianParams:
         """Each component's weighted mean and covariance, floored. An empty component keeps its own."""

@@ -1,6 +1,7 @@
 """Factorisations of stacks of matrices, and the same operations on stacks of diagonals."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +15,9 @@ from jaxem.kernels.precision import einsum, matmul
 # On the CPU, jaxlib shares a batched LAPACK call among threads once it is large enough, and two such calls side by
 # side can deadlock (jaxlib 0.10.2). Batches of at most this many D³ stay on the calling thread.
 _CALL_WORK = 1 << 14
+# Some OpenBLAS builds wake their threads for a solve with this many unknowns. The threads then spin for 0.1 s on the
+# cores that the pass needs. So the CPU solves for a few columns at a time, unless that would be too few.
+_THREADED_SOLVE, _FEWEST_COLUMNS = 1024, 4
 
 
 def _in_small_batches(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
@@ -46,7 +50,12 @@ def _cholesky(matrix: Array) -> Array:
 
 def _root_and_inverse(matrix: Array) -> tuple[Array, Array]:
     root, identity = _cholesky(matrix), jnp.eye(len(matrix), dtype=matrix.dtype)
-    return root, lax.linalg.triangular_solve(root, identity, left_side=True, lower=True)
+    solve = partial(lax.linalg.triangular_solve, root, left_side=True, lower=True)
+    width = (_THREADED_SOLVE - 1) // len(matrix)
+    if jax.default_backend() != "cpu" or not _FEWEST_COLUMNS <= width < len(matrix):
+        return root, solve(identity)
+    strips = jnp.pad(identity, ((0, -len(matrix) % width), (0, 0))).reshape(-1, width, len(matrix))
+    return root, lax.map(lambda strip: solve(strip.T).T, strips).reshape(-1, len(matrix))[: len(matrix)].T
 
 
 _factor_all = _in_small_batches(_root_and_inverse)

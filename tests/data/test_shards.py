@@ -49,10 +49,9 @@ def test_sharded_data_is_used_as_it_lies(kind):
 def test_a_pass_has_one_collective(kind):
     mesh = cpu_mesh(8, kind=kind)
     sharded = jax.device_put(X[:30_000], NamedSharding(mesh, PartitionSpec("rows")))
-    program = jax.jit(lambda x: jaxem.fit(MODEL, x, init=START, mesh=mesh)).lower(sharded).compile()
-    assert re.findall(r" (all-reduce|all-gather|all-to-all|collective-permute)\S*\(", program.as_text()) == [
-        "all-reduce"
-    ]
+    program = jax.jit(lambda x: jaxem.fit(MODEL, x, key=KEY, mesh=mesh)).lower(sharded).compile()
+    collectives = re.findall(r" (?:all-\w+|collective-\w+)\S*\(.*op_name=\S*", program.as_text())
+    assert len([line for line in collectives if "while/body" in line]) == 1
     assert program(sharded).converged
 
 

@@ -30,8 +30,8 @@ def test_groups_and_the_number_of_restarts_change_no_restart(monkeypatch):
     assert len(np.unique(together.restarts.lower_bound)) == 7
     assert_close(fewer.restarts.lower_bound, together.restarts.lower_bound[:3], 1e-6)
 
-    monkeypatch.setattr(schedule, "_CPU_STATE_BYTES", 1500)
-    monkeypatch.setattr(schedule, "_ACCELERATOR_STATE_BYTES", 1500)
+    for backend in ("CPU", "ACCELERATOR"):
+        monkeypatch.setattr(schedule, backend, schedule.CPU._replace(state_bytes=1500))
     jax.clear_caches()
     assert 1 < schedule.schedule(7, 500, 80, 400)[0] < 7
     assert_close(run(7), together, 1e-5)

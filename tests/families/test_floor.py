@@ -121,5 +121,18 @@ def test_digits_are_at_the_floor_but_not_collapsed(covariance):
     X, truth = load_digits(return_X_y=True)
     result, labels = fit(X, covariance, 10)
     assert result.converged and result.health.flat == 3 and result.health.floored.any()
-    assert adjusted_rand_score(labels, truth) > 0.3
+    assert adjusted_rand_score(labels, truth) > 0.4
     assert result.log_likelihood == pytest.approx(scipy_log_likelihood(result.params, X, covariance), abs=1e-3 * len(X))
+
+
+@pytest.mark.parametrize("step", [1.0, 0.1, 1e-7])
+def test_rounded_data_is_floored_by_its_grid_in_any_units(step):
+    counts = np.where(SIDES > 0, np.round(3 * normal(N, 1)), 0)
+    result, _ = fit(np.column_stack([step * counts, 5 * SIDES + normal(N, 1, seed=1)]))
+    assert result.converged and result.health.floored.sum() == 1
+    np.testing.assert_allclose(np.sort(variances(result, "full")[:, 0]) / step**2, [0.01, 9], rtol=0.1)
+
+
+def test_one_component_has_the_sample_variance_of_a_rare_flag():
+    flag = np.arange(N) == 1
+    np.testing.assert_allclose(variances(fit(flag, "diag", 1)[0], "diag"), [[flag.var()]], rtol=1e-5)

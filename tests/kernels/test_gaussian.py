@@ -85,7 +85,7 @@ def test_vmapped_restarts_take_one_form_and_match_single_runs(form, forms_taken)
         means = start.components.means + 0.3 * jax.random.normal(key, centres.shape)
         return start._replace(components=start.components._replace(means=means))
 
-    result = jaxem.fit(mixture(), X, key=KEY, init=init, n_init=3, max_iter=2, **TEXTBOOK)
+    result = jaxem.fit(mixture(), X, key=KEY, init=init, n_init=5, max_iter=2, **TEXTBOOK)
     jax.effects_barrier()
     assert forms_taken == {form}
     for index, bound in enumerate(result.restarts.lower_bound):

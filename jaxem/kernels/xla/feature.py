@@ -1,0 +1,61 @@
+"""The feature form: logits = W φ + b and sums = R φᵀ. Under `vmap` over W, φ is built once for all restarts."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxem.kernels.forms import Moments, Polynomial
+from jaxem.kernels.xla.layout import Layout, materialise
+
+# From this many columns and components on, linear and diagonal features are faster without a transposition.
+_WIDE_ROW, _MANY_COMPONENTS = 16, 8
+
+
+class FeatureForm:
+    """A polynomial with its coefficients packed, once for a whole pass."""
+
+    def __init__(self, form: Polynomial) -> None:
+        self.bias, linear, quadratic = form
+        components, self.dims = linear.shape
+        self.squares, self.products = (quadratic is not None and quadratic.ndim == ndim for ndim in (2, 3))
+        self.layout = Layout(not self.products and self.dims >= _WIDE_ROW and components >= _MANY_COMPONENTS)
+        if quadratic is not None and self.products:
+            left, right = self.pairs = np.triu_indices(self.dims)
+            quadratic = quadratic[:, left, right] * np.where(left == right, 1, 2).astype(linear.dtype)
+        self.coefficients = linear if quadratic is None else jnp.concatenate([linear, quadratic], axis=1)
+
+    def row_bytes(self) -> tuple[int, int]:
+        """Working memory per row: for each restart, and shared by all."""
+        components, features = self.coefficients.shape
+        return 2 * components * self.bias.itemsize, (features + self.dims) * self.bias.itemsize
+
+    def features(self, z: Array) -> Array:
+        """z, then its squares or the upper triangle of z zᵀ. Each is written by one fused loop, unlike a concatenation."""
+        if self.products:
+            with_ones = materialise(jnp.pad(z, ((0, 1), (0, 0)), constant_values=1))
+            left = np.concatenate([np.arange(self.dims), self.pairs[0]])
+            right = np.concatenate([np.full(self.dims, self.dims), self.pairs[1]])
+            return with_ones[left] * with_ones[right]
+        if not self.squares:
+            return materialise(z)
+        axis = self.layout.across
+        z, linear = jnp.expand_dims(z, axis), np.array([True, False]).reshape(2, *[1] * (2 - axis))
+        powers = z * jnp.where(linear, 1, z)
+        return powers.reshape((len(z), -1) if self.layout.rows_first else (-1, z.shape[-1]))
+
+    def logits(self, features: Array) -> Array:
+        return materialise(self.layout.apply(self.coefficients, features)) + self.layout.for_all_rows(self.bias)
+
+    def sums(self, z: Array, weights: Float[Array, " rows"]) -> tuple[Array, Array, Array]:
+        features = self.features(z)
+        resp, log_likelihood = self.layout.softmax(self.logits(features), weights)
+        return log_likelihood, resp.sum(self.layout.rows), self.layout.contract(resp, features)
+
+    def moments(self, log_likelihood: Array, mass: Array, sums: Array) -> Moments:
+        """Unpacks the total of `sums`."""
+        first, second = sums[:, : self.dims], sums[:, self.dims :]
+        if self.products:
+            slot = np.empty((self.dims, self.dims), int)
+            slot[self.pairs] = slot[self.pairs[::-1]] = np.arange(second.shape[1])
+            second = second[:, slot]
+        return Moments(log_likelihood, mass, first, second if self.squares or self.products else None)

@@ -1,0 +1,58 @@
+"""Which way a chunk lies in memory, and the softmax over components that every form ends its scoring with."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxem.kernels.precision import einsum
+
+# XLA would otherwise recompute a product, or a strided read, inside each operation that uses it.
+materialise = lax.optimization_barrier
+
+
+class Layout(NamedTuple):
+    """A chunk is (n, D) if `rows_first`, and otherwise (D, n). Whatever else has an entry per row lies likewise.
+
+    Operations are vectorised along the last axis. Wide rows fill it as they lie. Narrow ones are worth transposing.
+    """
+
+    rows_first: bool
+
+    @property
+    def rows(self) -> int:
+        return 0 if self.rows_first else 1
+
+    @property
+    def across(self) -> int:
+        """The axis of the columns, features or components."""
+        return 1 - self.rows
+
+    def read(self, chunk: Array, dtype: jnp.dtype) -> Array:
+        table = chunk.reshape(len(chunk), -1).astype(dtype)
+        return table if self.rows_first else materialise(table.T)
+
+    def for_all_rows(self, values: Array) -> Array:
+        return jnp.expand_dims(values, self.rows)
+
+    def for_each_row(self, values: Float[Array, " rows"]) -> Array:
+        return jnp.expand_dims(values, self.across)
+
+    def apply(self, matrix: Float[Array, "outputs inputs"], table: Array) -> Array:
+        """The matrix times each row."""
+        return einsum("ni,oi->no", table, matrix) if self.rows_first else einsum("oi,in->on", matrix, table)
+
+    def contract(self, a: Array, b: Array) -> Array:
+        """The sum over rows of a bᵀ."""
+        return einsum("ni,nj->ij" if self.rows_first else "in,jn->ij", a, b)
+
+    def by_component(self, logits: Array) -> Float[Array, "components rows"]:
+        return logits.T if self.rows_first else logits
+
+    def softmax(self, logits: Array, weights: Float[Array, " rows"]) -> tuple[Array, Float[Array, ""]]:
+        """The responsibilities times the row weights, and the weighted log-likelihood."""
+        top = materialise(lax.stop_gradient(logits).max(self.across))
+        scaled = materialise(jnp.exp(logits - self.for_each_row(top)))
+        total = scaled.sum(self.across)
+        return scaled * self.for_each_row(weights / total), (weights * (top + jnp.log(total))).sum()

@@ -1,0 +1,101 @@
+"""The centred form for only those components that can matter to a row.
+
+Where the feature form cancels, its logits are still good enough to rule out most components, given a bound on their
+error. A component is ruled out only if its responsibility would underflow, so the result is the centred form's.
+The survivors are scored exactly, in rounds that each take one survivor from every row.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxem.kernels.forms import Centred, Moments
+from jaxem.kernels.precision import einsum
+from jaxem.kernels.xla.feature import FeatureForm
+from jaxem.kernels.xla.layout import Layout
+from jaxem.trees import any_in_batch, zeros_like
+
+T = TypeVar("T")
+
+# A round costs about as much as the centred form of this many components.
+_ROUND_COST = 3
+_MOST_ROUNDS = 16
+# With fewer columns, the centred form of every component costs no more than the screen.
+_FEWEST_DIMS = 8
+
+_ROWS_FIRST = Layout(rows_first=True)
+
+
+def most_rounds(form: Centred) -> int:
+    """How many survivors a row may have for screening to pay. It never does where each would need its own matrix."""
+    (components, dims), own_matrices = form.means.shape, form.whiten.ndim == 3 and len(form.whiten) > 1
+    rounds = min(components // _ROUND_COST, _MOST_ROUNDS)
+    return 0 if own_matrices or dims < _FEWEST_DIMS or rounds < 2 else rounds
+
+
+class Screened:
+    """One chunk with its survivors. `z` is the chunk in the frame and layout of `rough`."""
+
+    def __init__(self, form: Centred, rough: FeatureForm, chunk: Array, z: Array) -> None:
+        self.form, self.x = form, _ROWS_FIRST.read(chunk, form.means.dtype)
+        features, limits = rough.features(z), jnp.finfo(z.dtype)
+        logits = rough.layout.by_component(rough.logits(features)).T
+        present = form.bias != -jnp.inf
+        # A sum of F terms errs by at most F ε Σ|terms|, and Cauchy-Schwarz bounds the sum. Doubling that allows for
+        # the rounding in the coefficients and the features.
+        size = jnp.linalg.norm(features, axis=rough.layout.across)[:, None] * jnp.linalg.norm(
+            rough.coefficients, axis=1
+        )
+        error = 2 * (rough.coefficients.shape[1] + 4) * limits.eps * jnp.where(present, size + jnp.abs(rough.bias), 0)
+        cutoff = (logits - error).max(1, keepdims=True) + math.log(limits.tiny)
+        # Numbered in floats, the survivors can be found by a vectorised maximum, where argmax is a scalar loop.
+        self.numbers = jnp.arange(len(present), dtype=z.dtype)
+        self.survivors = jnp.where(present & ~(logits + error < cutoff), self.numbers, -1)
+        self.rounds = (self.survivors >= 0).sum(1, dtype=z.dtype).max()
+
+    def crowded(self) -> Array:
+        """Whether some row has so many survivors that the chunk should take the centred form whole."""
+        return any_in_batch(self.rounds > most_rounds(self.form))
+
+    def logits(self) -> Float[Array, "rows components"]:
+        def score(logits: Array, taken: Array, y: Array) -> Array:
+            return jnp.where(taken, self.form.bias - 0.5 * jnp.square(y).sum(1, keepdims=True), logits)
+
+        return self._each_round(score, jnp.full_like(self.survivors, -jnp.inf))
+
+    def moments(self, weights: Float[Array, " rows"]) -> Moments:
+        """The moments of y, as in the centred form."""
+        resp, log_likelihood = _ROWS_FIRST.softmax(self.logits(), weights)
+
+        def add(sums: tuple[Array, Array], taken: Array, y: Array) -> tuple[Array, Array]:
+            share, y = jnp.where(taken, resp, 0), jnp.where(jnp.square(y) < jnp.inf, y, 0)
+            if self.form.whiten.ndim == 2:
+                second = _ROWS_FIRST.contract(share, y * y)
+            else:
+                second = _ROWS_FIRST.contract(y * share.sum(1, keepdims=True), y)[None]
+            return sums[0] + _ROWS_FIRST.contract(share, y), sums[1] + second
+
+        return Moments(
+            log_likelihood, resp.sum(0), *self._each_round(add, zeros_like((self.form.means, self.form.root)))
+        )
+
+    def _each_round(self, update: Callable[[T, Array, Array], T], start: T) -> T:
+        """Folds `update(value, taken, y)` over the rounds. `taken` (n, K) marks each row's survivor, if it has one."""
+        means, whiten = self.form.means, self.form.whiten
+
+        def take_one(value: T, previous: Array) -> tuple[T, Array]:
+            number = jnp.where(self.survivors < previous[:, None], self.survivors, -1).max(1)
+            index = jnp.maximum(number, 0).astype(int)
+            offsets = self.x - means[index]
+            y = offsets * whiten[index] if whiten.ndim == 2 else einsum("nj,ij->ni", offsets, whiten[0])
+            return update(value, self.numbers == number[:, None], y), number
+
+        def turn(index: Array, carry: tuple[T, Array]) -> tuple[T, Array]:
+            # A loop of fixed length that skips, unlike one that ends early, can be differentiated.
+            return lax.cond(any_in_batch(index < self.rounds), take_one, lambda *carry: carry, *carry)
+
+        return lax.fori_loop(0, most_rounds(self.form), turn, (start, jnp.full(len(self.x), jnp.inf, means.dtype)))[0]

@@ -1,0 +1,62 @@
+"""Screening changes no result, whether it rules out most components or none."""
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import logsumexp, softmax
+
+import jaxem
+from jaxem.kernels import gaussian
+from jaxem.kernels.xla import centred
+from tests.support import KEY, TEXTBOOK, assert_close, mixture, scipy_log_joint, sklearn_steps, start_near
+
+
+def clusters(distance):
+    """Nine clusters in three groups that lie far apart, sorted so that the last chunks hold one group alone."""
+    rng = np.random.default_rng(0)
+    sizes = [1, 2, 6]
+    centres = np.repeat(distance * rng.normal(size=(3, 16)), sizes, axis=0) + 0.5 * rng.normal(size=(9, 16))
+    return (np.repeat(centres, 100, axis=0) + rng.normal(size=(900, 16))).astype(np.float32), centres
+
+
+@pytest.fixture
+def whole_chunks(monkeypatch):
+    """Screens small data too, and counts the chunks that take the centred form whole."""
+    calls, original = [], centred.moments
+
+    def counted(*args):
+        jax.debug.callback(lambda: calls.append(1))
+        return original(*args)
+
+    monkeypatch.setattr(gaussian, "_SMALL_PASS", 0)
+    monkeypatch.setattr(gaussian, "_SMALL_SCREEN", 0)
+    monkeypatch.setattr(centred, "moments", counted)
+    return calls
+
+
+@pytest.mark.parametrize("covariance", ["diag", "tied"])
+def test_steps_and_scores_are_exact(covariance, whole_chunks):
+    model = mixture(covariance, 9)
+    for distance in (30, 1e4):
+        X, centres = clusters(distance)
+        start = start_near(centres, covariance)
+        whole_chunks.clear()
+        stepped, _ = jaxem.em_step(model, start, X, chunk_size=100)
+        jax.effects_barrier()
+        assert len(whole_chunks) == 6
+        assert_close(stepped, sklearn_steps(start, X, covariance, 1), 1e-5)
+        log_joint = scipy_log_joint(start, X[:300], covariance)
+        assert_close(model.log_prob(start, X[:300]), logsumexp(log_joint, 1), 1e-5)
+        assert_close(model.posterior(start, X[:300]), softmax(log_joint, 1), 1e-5)
+    X[5, 3] = np.nan
+    with pytest.raises(ValueError, match="row 5, column 3"):
+        jaxem.em_step(model, start, X, chunk_size=100)
+
+
+def test_vmapped_restarts_with_absent_components(whole_chunks):
+    X, centres = clusters(100)
+    start = start_near(centres, "diag")._replace(weights=np.array([1 / 3] * 3 + [0] * 6))
+    result = jaxem.fit(mixture("diag", 9), X[:300], key=KEY, init=lambda _: start, n_init=9, max_iter=2, **TEXTBOOK)
+    expected = sklearn_steps(jax.tree.map(lambda leaf: leaf[:3], start), X[:300], "diag", 2)
+    assert_close(jax.tree.map(lambda leaf: leaf[:3], result.params), expected, 1e-5)
+    assert not whole_chunks
