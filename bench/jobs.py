@@ -3,9 +3,9 @@
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 
 import jax
-import numpy as np
 from sklearn.mixture import GaussianMixture
 
 import jaxem
@@ -46,8 +46,8 @@ def run(name: str, rows: int) -> None:
     for ours, same in (("log_prob", "score_samples"), ("predict", "predict"), ("posterior", "predict_proba")):
         report(
             ours,
-            best(lambda method=getattr(model, ours): np.asarray(method(result.params, X))),
-            best(lambda method=getattr(peer, same): method(X)),
+            best(partial(getattr(model, ours), result.params, X)),
+            best(partial(getattr(peer, same), X)),
         )
 
 

@@ -2,7 +2,7 @@
 
 from jaxem.engine.fit import fit
 from jaxem.engine.model import Chart, Health, Model
-from jaxem.engine.restarts import Race
+from jaxem.engine.race import Race
 from jaxem.engine.result import FitResult, Status
 from jaxem.engine.steps import e_step, em_step
 from jaxem.families.gaussian import Gaussian, GaussianParams

@@ -66,6 +66,17 @@ def packer(like: T) -> tuple[Callable[[T], dict[str, Array]], Callable[[dict[str
     return pack, unpack
 
 
+def first_largest(values: Array) -> Array:
+    """`argmax` along the leading axis. The CPU vectorises these two reductions, and not `argmax` itself."""
+    numbers = per_row(jnp.arange(len(values), dtype=values.dtype), values)
+    return jnp.where(values == values.max(0), numbers, len(values) - 1).min(0).astype(int)
+
+
+def one_hot(labels: Array, weights: Array | int, n_parts: int) -> Array:
+    """(parts, rows) Each row's weight, in the place of its label."""
+    return jnp.where(labels == jnp.arange(n_parts)[:, None], weights, 0)
+
+
 def per_row(values: Array, like: Array) -> Array:
     """One value for each entry of the leading axis, shaped to broadcast against `like`."""
     return jnp.expand_dims(values, tuple(range(1, like.ndim)))

@@ -27,7 +27,7 @@ def mixture(covariance="full", k=3, **options):
 def blobs(n=600, d=3, k=3, spread=3.0, seed=0):
     """Correlated float32 clusters, with their labels and centres."""
     rng = np.random.default_rng(seed)
-    centres, labels = spread * rng.normal(size=(k, d)), rng.integers(k, size=n)
+    centres, labels = spread * (np.eye(k, d) + 0.5 * rng.normal(size=(k, d))), rng.integers(k, size=n)
     shapes = np.eye(d) + 0.3 * rng.normal(size=(k, d, d)) / d**0.5
     X = centres[labels] + np.einsum("nij,nj->ni", shapes[labels], rng.normal(size=(n, d)))
     return X.astype(np.float32), labels, centres

@@ -21,7 +21,7 @@ _ROUNDING_ROWS = 2048
 _USE_FLOAT64 = 'enable float64 with jax.config.update("jax_enable_x64", True)'
 
 
-def column_label(index: int, columns: tuple[Any, ...] | None) -> str:
+def column_label(index: int | np.integer, columns: tuple[Any, ...] | None) -> str:
     return f"column {index}" if columns is None else f"column {index} ({columns[index]!r})"
 
 
@@ -128,10 +128,10 @@ def check_rounding(array: np.ndarray, dtype: np.dtype, weights: Any, columns: tu
     picks = np.linspace(0, count - 1, min(count, _ROUNDING_ROWS)).astype(int)
     sample = array[picks if used is None else used[picks]].reshape(len(picks), array[0].size)
     sample = np.sort(sample.astype(np.float64), axis=0)
-    for column, values in enumerate(sample.T):
+    for index, values in enumerate(sample.T):
         if (step := _blur(values[np.isfinite(values)], dtype)) > 0:
             raise ValueError(
-                f"{dtype} rounds {column_label(column, columns)} to steps of about {step:.3g}, which is too coarse "
+                f"{dtype} rounds {column_label(index, columns)} to steps of about {step:.3g}, which is too coarse "
                 f"for its spread. Subtract an offset from the column, such as its minimum, or {_USE_FLOAT64}."
             )
 

@@ -18,7 +18,8 @@ from jaxem.data.sample import census, draw
 from jaxem.data.shards import Shards
 from jaxem.engine.inputs import accept_params, check_count, load
 from jaxem.engine.model import Model, Params, Stats, freeze, thaw
-from jaxem.engine.restarts import Race, run_restarts
+from jaxem.engine.race import COSTLY_ROWS, Race
+from jaxem.engine.restarts import run_restarts
 from jaxem.engine.result import FitResult
 from jaxem.engine.run import Rules
 from jaxem.engine.steps import local_sums
@@ -35,7 +36,7 @@ class _Settings(NamedTuple):
     n_init: int
     max_iter: int
     accelerate: bool
-    race: Race | None
+    race: Race | Literal["auto"] | None
 
 
 def fit(
@@ -49,7 +50,7 @@ def fit(
     max_iter: int = 1000,
     tol: float | Array = 1e-6,
     accelerate: bool | Literal["auto"] = "auto",
-    race: Race | None = None,
+    race: Race | Literal["auto"] | None = "auto",
     mesh: Mesh | None = None,
     chunk_size: int | None = None,
     implementation: str = "auto",
@@ -70,7 +71,8 @@ def fit(
         tol: Stop when the gain still to come in the bound, per unit of weight, is estimated to be below this.
             `tol=0, accelerate=False, max_iter=n` runs exactly n textbook EM steps.
         accelerate: Whether to extrapolate with SQUAREM. "auto" does if the model has a `chart`.
-        race: A `Race`, to finish only the most promising restarts.
+        race: Which restarts to finish. "auto" gives up, from 50,000 rows on, those that crawl along far behind a
+            converged one. None finishes all. A `Race` finishes only the best few.
         mesh: Devices to spread the rows over. Data that is already sharded is used as it lies.
         chunk_size: Rows to work on at a time. By default it follows from the shapes and the back end.
         implementation: "auto" picks the fastest path that is accurate here. "xla" or "mosaic" insists, or raises.
@@ -88,16 +90,16 @@ def fit(
         raise ValueError(f"max_iter is {max_iter:,}, and the limit is {_MAX_PASSES:,}.")
     if not is_traced(tol) and not (isinstance(tol, numbers.Real | jax.Array) and 0 <= tol < np.inf):
         raise ValueError(f"tol must be a number that is zero or more, not {tol!r}.")
-    if race is not None and not isinstance(race, Race):
-        raise TypeError(f"race must be a jaxem.Race or None, not {race!r}.")
+    if race not in (None, "auto") and not isinstance(race, Race):
+        raise TypeError(f'race must be "auto", None or a jaxem.Race, not {race!r}.')
     accelerate = _resolve_acceleration(model, accelerate)
 
     dataset, shards = load(model, data, sample_weight, mesh, chunk_size, implementation)
     if hasattr(model, "check_data"):
         model.check_data(dataset)
     key, starts, n_init = _resolve_starts(model, dataset, key, init, n_init)
-    tol = tol if is_traced(tol) else np.asarray(tol, working_dtype())
-    result = shards.release(_fit(_Settings(n_init, max_iter, accelerate, race), frozen, shards, key, starts, tol))
+    tolerance = tol if is_traced(tol) else np.asarray(tol, working_dtype())
+    result = shards.release(_fit(_Settings(n_init, max_iter, accelerate, race), frozen, shards, key, starts, tolerance))
 
     if not is_traced(result) and np.isnan(result.lower_bound):
         check_weights(dataset.weights)
@@ -148,8 +150,12 @@ def _fit(settings: _Settings, frozen: Any, shards: Shards, key: Any, starts: Par
         def start(number: Array) -> Params:
             return jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), raw_start(number), shapes[0])
 
-        rules = Rules(settings.max_iter, settings.accelerate, tol, totals.weight)
-        return run_restarts(model, rows, totals, rules, start, shapes, settings.n_init, settings.race)
+        give_up = (
+            settings.race == "auto" and shards.n_rows >= COSTLY_ROWS and min(settings.n_init, settings.max_iter) > 1
+        )
+        rules = Rules(settings.max_iter, settings.accelerate, give_up, tol, totals.weight)
+        race = settings.race if isinstance(settings.race, Race) else None
+        return run_restarts(model, rows, totals, rules, start, shapes, settings.n_init, race)
 
     with exact_products():
         return shards.run(on_device, frozen, key, starts, tol)
@@ -173,6 +179,8 @@ def _shapes(model: Model, rows: Rows, start: Params) -> tuple[Params, Stats]:
 
     stepped, stats = jax.eval_shape(step, start)
     before, after = (jax.tree.map(jnp.shape, params) for params in (start, stepped))
-    if jax.tree.structure(start) != jax.tree.structure(stepped) or jax.tree.leaves(before) != jax.tree.leaves(after):
+    if [(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(start)] != [
+        (path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(stepped)
+    ]:
         raise ValueError(f"m_step must return parameters like the start, with shapes {before}, not {after}.")
     return jax.tree.map(lambda a, b: jax.ShapeDtypeStruct(a.shape, jnp.result_type(a, b)), start, stepped), stats

@@ -24,6 +24,7 @@ class Model(Protocol):
     - `chart(params) -> Chart`: for acceleration, and for stopping early.
     - `sweep(params, rows) -> (stats, bound)`: an E step that does its set-up once for all chunks.
     - `prepare(sample, rows) -> model`: a copy that has measured the data, once for the whole fit.
+    - `runs_alone(params) -> bool`: whether a restart here would slow down others in a batch with it.
     - `leeway(params) -> float`: how far a sound M step may lower the bound, per unit of weight.
     - `diagnose(params, stats, n_rows) -> Health`: which components are degenerate.
     - `nth_init(key, data, sample_weight, index)`, `init_rows`: starts of several kinds, and their sample size.

@@ -5,7 +5,7 @@ a finished restart costs nothing more. Restarts whose states do not fit in memor
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,29 +16,13 @@ from jaxtyping import Array, Float, Int
 
 from jaxem.data.rows import RESTARTS, Rows
 from jaxem.data.sample import Census
-from jaxem.engine.inputs import check_count
 from jaxem.engine.model import Health, Model, Params, Stats
+from jaxem.engine.race import Race, hopeless
 from jaxem.engine.result import FitResult, Restarts, Status
 from jaxem.engine.run import RUNNING, Rules, Run, advance, begin
 from jaxem.engine.schedule import schedule
+from jaxem.engine.stopping import rounding_error
 from jaxem.trees import choose, packer, size_in_bytes, take, working_dtype, zeros_like
-
-
-@dataclass(frozen=True)
-class Race:
-    """Short runs for all restarts, and long runs for the best few.
-
-    Attributes:
-        passes: The passes that every restart gets.
-        survivors: How many of the best then go on. The others end as `Status.DROPPED`.
-    """
-
-    passes: int = 20
-    survivors: int = 4
-
-    def __post_init__(self) -> None:
-        check_count("passes", self.passes)
-        check_count("survivors", self.survivors)
 
 
 class _Field(NamedTuple):
@@ -82,7 +66,7 @@ def run_restarts(
         status = jnp.where(numbers >= n_init, jnp.int32(Status.DROPPED), runs.status)
         runs = runs._replace(status=jnp.where(totals.valid, status, jnp.int32(Status.INVALID_INPUT)))
         entries = _entries(_race(model, rows, totals, rules, runs, widths, race))
-        return take(entries, _ranking(entries)[0]), entries.summary
+        return take(entries, _winner(entries, rules.weight)), entries.summary
 
     numbers = jnp.arange(-(-n_init // group) * group).reshape(-1, group)
     if len(numbers) == 1:
@@ -93,11 +77,13 @@ def run_restarts(
         def challenge(best: _Entry, numbers: Array) -> tuple[_Entry, Restarts]:
             entry, summary = run_group(numbers)
             pair = jax.tree.map(lambda a, b: jnp.stack([a, b]), best, entry)
-            return choose((numbers[0] == 0) | (_ranking(pair)[0] == 1), entry, best), summary
+            return choose((numbers[0] == 0) | (_winner(pair, rules.weight) == 1), entry, best), summary
 
         best, summary = lax.scan(challenge, zeros_like(jax.eval_shape(run_group, numbers[0])[0]), numbers)
         summary = jax.tree.map(lambda leaf: leaf.ravel()[:n_init], summary)
     bound, status, n_iter = best.summary
+    tied = _is_tie(summary.lower_bound, bound, rules.weight)
+    summary = summary._replace(lower_bound=jnp.where(tied, bound, summary.lower_bound))
     return FitResult(best.params, bound, bound, n_iter, status, best.history, summary, best.health)
 
 
@@ -117,6 +103,8 @@ def _race(
         for width in widths:  # A batch that is half empty hands over to a narrower one.
             leave = 0 if width == widths[-1] else width // 2
             runs, history = _loop(model, rows, rules, runs, history, until, width, leave)
+        given_up = (runs.status == RUNNING) & (runs.passes < until)
+        runs = runs._replace(status=jnp.where(given_up, jnp.int32(Status.DROPPED), runs.status))
         return _Field(runs, history, diagnose(runs))
 
     history = jnp.full((len(runs.status), rules.max_iter), jnp.nan, working_dtype())
@@ -125,7 +113,8 @@ def _race(
 
     def heat(field: _Field, until: Array) -> tuple[_Field, None]:
         field = stage(field.runs, field.history, until)
-        beaten = jnp.argsort(_ranking(_entries(field))) >= race.survivors
+        entries = _entries(field)
+        beaten = jnp.argsort(jnp.lexsort((-entries.summary.lower_bound, entries.tier))) >= race.survivors
         status = jnp.where(beaten & (field.runs.status == RUNNING), jnp.int32(Status.DROPPED), field.runs.status)
         return field._replace(runs=field.runs._replace(status=status)), None
 
@@ -138,19 +127,25 @@ def _loop(
 ) -> tuple[Run, Array]:
     """Advances `width` restarts at a time, until no more than `leave` have passes left to make."""
 
-    pack, unpack = packer(take(runs, 0))
+    def marked(run: Run) -> tuple[Run, Array]:
+        """The run, and whether it is left to the narrower loop."""
+        return run, model.runs_alone(run.params) if leave and hasattr(model, "runs_alone") else jnp.asarray(False)
 
-    def waiting(table: Any) -> tuple[Array, Array]:
-        runs = jax.vmap(unpack)(table)
-        return (runs.status == RUNNING) & (runs.passes < until), runs.passes
+    records = lax.map(marked, runs) if leave else jax.vmap(marked)(runs)
+    pack, unpack = packer(take(records, 0))
+
+    def waiting(table: Any, history: Array) -> tuple[Array, Array]:
+        runs, alone = jax.vmap(unpack)(table)
+        live = (runs.status == RUNNING) & (runs.passes < until) & ~alone
+        return live & ~hopeless(runs, history, rules.weight) if rules.give_up else live, runs.passes
 
     def step(rows: Rows, record: Any) -> tuple[Any, Array]:
-        run, entry = advance(model, rows, rules, unpack(record))
-        return pack(run), entry
+        run, entry = advance(model, rows, rules, unpack(record)[0])
+        return pack(marked(run)), entry
 
     def turn(carry: tuple[Any, Array]) -> tuple[Any, Array]:
         table, history = carry
-        live, passes = waiting(table)
+        live, passes = waiting(table, history)
         # Those furthest behind go first, which keeps the batch full for longest.
         backlog = jnp.where(live, -passes, jnp.iinfo(jnp.int32).min)
         if width == 1:
@@ -166,9 +161,9 @@ def _loop(
             history = history.at[target, passes[chosen]].set(entry, mode="drop")
         return jax.tree.map(lambda old, new: old.at[target].set(new, mode="drop"), table, records), history
 
-    start = jax.vmap(pack)(runs), history
-    table, history = lax.while_loop(lambda carry: waiting(carry[0])[0].sum() > leave, turn, start)
-    return jax.vmap(unpack)(table), history
+    start = jax.vmap(pack)(records), history
+    table, history = lax.while_loop(lambda carry: waiting(*carry)[0].sum() > leave, turn, start)
+    return jax.vmap(unpack)(table)[0], history
 
 
 def _entries(field: _Field) -> _Entry:
@@ -186,6 +181,12 @@ def _entries(field: _Field) -> _Entry:
     return _Entry(tier, runs.kept.params, summary, history, health)
 
 
-def _ranking(entries: _Entry) -> Int[Array, " restarts"]:
-    """The restarts from best to worst. Of equals, the earlier comes first."""
-    return jnp.lexsort((-entries.summary.lower_bound, entries.tier))
+def _winner(entries: _Entry, weight: Array) -> Int[Array, ""]:
+    """The first of the best. Restarts often reach one optimum with their components in different orders, and
+    rounding must not choose between them, or the labels would change with the chunks or the devices."""
+    bounds, eligible = entries.summary.lower_bound, entries.tier == entries.tier.min()
+    return jnp.argmax(eligible & _is_tie(bounds, jnp.where(eligible, bounds, -jnp.inf).max(), weight))
+
+
+def _is_tie(bounds: Array, best: Array, weight: Array) -> Array:
+    return jnp.abs(bounds - best) <= 2 * rounding_error(best, weight)

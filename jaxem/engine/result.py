@@ -42,12 +42,12 @@ _ADVICE = {
         "if there were none. Check the data, the start, and any numeric reg_covar, which may be too small."
     ),
     Status.INVALID_INPUT: "sample_weight is invalid. It must be finite, not negative, not all zero, and within 1e±20.",
-    Status.DROPPED: "Dropped from the race.",
+    Status.DROPPED: "Given up, since another restart was far ahead.",
 }
 
 
 class Restarts(NamedTuple):
-    """How each restart ended."""
+    """How each restart ended. A bound that differs from the winner's by rounding alone is given as equal to it."""
 
     lower_bound: Float[Array, " restarts"]
     status: Int[Array, " restarts"]

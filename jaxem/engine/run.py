@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Model, Params, Stats
 from jaxem.engine.result import Status
 from jaxem.engine.squarem import Squarem
 from jaxem.engine.steps import local_sums
-from jaxem.engine.stopping import Watch, has_settled
+from jaxem.engine.stopping import Watch, has_settled, rounding_error, slack
 from jaxem.trees import choose, working_dtype, zeros_like
 
 RUNNING = -1
@@ -22,6 +22,7 @@ class Rules(NamedTuple):
 
     max_iter: int
     accelerate: bool
+    give_up: bool
     tol: Float[Array, ""]
     weight: Float[Array, ""]
 
@@ -42,12 +43,14 @@ class Run(NamedTuple):
         kept: What the run would return now.
         peak: The bound that a point must match to be kept.
         crest: The highest bound since the last extrapolation. A fall from it is the M step's own doing.
+        regularised: Whether a floor or a regulariser acted in the last pass.
     """
 
     params: Params
     kept: Point
     peak: Float[Array, ""]
     crest: Float[Array, ""]
+    regularised: Bool[Array, ""]
     passes: Int[Array, ""]
     status: Int[Array, ""]
     watch: Watch
@@ -61,9 +64,10 @@ def begin(params: Params, stats_like: Stats, rules: Rules) -> Run:
         kept=Point(params, zeros_like(stats_like), jnp.full_like(lowest, jnp.nan)),
         peak=lowest,
         crest=lowest,
+        regularised=jnp.asarray(False),
         passes=zero,
         status=jnp.int32(RUNNING),
-        watch=Watch(lowest, lowest, zero),
+        watch=Watch(lowest, lowest, zero, jnp.zeros_like(lowest)),
         squarem=Squarem.start(params) if rules.accelerate else None,
     )
 
@@ -77,21 +81,22 @@ def advance(model: Model, rows: Rows, rules: Rules, run: Run) -> tuple[Run, Floa
     # An extrapolation is only tried. Whatever is kept or judged came out of an M step, so it obeys the constraints.
     plain = jnp.asarray(True) if run.squarem is None else ~run.squarem.on_trial
     sound = jnp.isfinite(bound) & ~_any(jax.tree.map(jnp.isnan, params))
-    rounding, slack = _tolerances(bound, rules.weight)
+    rounding, allowed = rounding_error(bound, rules.weight), slack(bound, rules.weight)
     leeway = model.leeway(params) if hasattr(model, "leeway") else 0.0
-    faulty = plain & sound & (run.crest - bound > slack + leeway * rules.weight)
+    faulty = plain & sound & (run.crest - bound > allowed + leeway * rules.weight)
     usable = plain & sound & ~faulty
     # Where a regulariser pulls the bound down, the run follows it, since the higher points were not regularised.
     fell = usable & jnp.isinf(leeway) & (run.crest - bound > rounding)
     shortfall = run.peak - bound
-    accepted = ~plain & sound & (shortfall <= slack)
+    accepted = ~plain & sound & (shortfall <= allowed)
 
     chart = model.chart(params) if hasattr(model, "chart") else None
     if chart is None:
         settled = ~_any(jax.tree.map(jnp.not_equal, params, stepped))
     else:
         settled = has_settled(chart.to_free(stepped), rules.tol)
-    watch = choose(usable, run.watch.see(bound, fell, rules.tol * rules.weight, index), run.watch)
+    fall = jnp.where(fell, run.crest - bound, 0)
+    watch = choose(usable, run.watch.see(bound, fall, rules.tol, rules.weight, index), run.watch)
     converged = usable & (rules.tol > 0) & (settled | watch.has_stalled(index))
 
     # Where bounds differ by rounding alone, the later parameters are the more accurate.
@@ -114,17 +119,7 @@ def advance(model: Model, rows: Rows, rules: Rules, run: Run) -> tuple[Run, Floa
     if run.squarem is not None and chart is not None:
         squarem, following = run.squarem.advance(chart, params, stepped, accepted, index + 1 < rules.max_iter)
         following, entry = _typed_like(params, following), jnp.where(plain & ~usable, bound, kept.bound)
-    return Run(following, kept, peak, crest, index + 1, status, watch, squarem), entry
-
-
-def _tolerances(bound: Array, weight: Array) -> tuple[Array, Array]:
-    """The rounding error of a bound, and the larger fall that is not held against a step.
-
-    The second is about 1e-4 per row in float32. A strict test rejects good extrapolations for noise alone.
-    """
-    eps = float(jnp.finfo(bound.dtype).eps)
-    rounding = 2 * eps * (jnp.abs(bound) + weight)
-    return rounding, 8 * rounding + eps**0.5 / 4 * weight
+    return Run(following, kept, peak, crest, jnp.isinf(leeway), index + 1, status, watch, squarem), entry
 
 
 def _any(flags: object) -> Array:

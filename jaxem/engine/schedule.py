@@ -13,7 +13,7 @@ class _Limits(NamedTuple):
         sharing: Past this many restarts in a pass, sharing the read of the data and its features gains no more.
         turn_work: A turn of the loop should do at least this much, to hide its fixed cost.
         tail_work: From this much in a turn, a narrower loop for the stragglers repays its compilation.
-        batch_work: Below this much in a turn, a few restarts are as fast one by one, which compiles sooner.
+        batch_work: Below this much in a turn, a batch of a few restarts saves less than it takes to compile.
     """
 
     state_bytes: int
@@ -23,7 +23,8 @@ class _Limits(NamedTuple):
     batch_work: int
 
 
-CPU = _Limits(state_bytes=48 << 20, sharing=8, turn_work=1 << 22, tail_work=1 << 27, batch_work=1 << 24)
+_FEW = 4
+CPU = _Limits(state_bytes=48 << 20, sharing=8, turn_work=1 << 22, tail_work=1 << 27, batch_work=1 << 33)
 ACCELERATOR = _Limits(state_bytes=192 << 20, sharing=16, turn_work=1 << 34, tail_work=1 << 32, batch_work=0)
 
 
@@ -33,6 +34,6 @@ def schedule(n_init: int, n_rows: int, params_bytes: int, state_bytes: int) -> t
     n_groups = -(-n_init // max(limits.state_bytes // state_bytes, 1))
     group, work = -(-n_init // n_groups), max(n_rows * params_bytes, 1)
     width = min(group, max(limits.sharing, limits.turn_work // work))
-    if width == 1 or (group <= limits.sharing and work * width < limits.batch_work):
+    if width == 1 or (group <= _FEW and work * width < limits.batch_work):
         return group, (1,)
     return group, (width, max(width // 8, 1)) if work * width >= limits.tail_work else (width,)

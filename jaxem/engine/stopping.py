@@ -15,6 +15,8 @@ from jaxem.trees import inner
 _GAIN_SHARE = 1e-4
 # The bound must stand still for this many passes, or for a third of the run if that is longer.
 _PATIENCE = 20
+# A fall counts as jitter up to this many times the slack, and fades by this factor with each pass.
+_MOST_JITTER, _FADING = 4, 0.9
 
 
 def has_settled(step: Any, tol: Array) -> Bool[Array, ""]:
@@ -22,20 +24,37 @@ def has_settled(step: Any, tol: Array) -> Bool[Array, ""]:
     return 0.5 * inner(step, step) < _GAIN_SHARE * tol
 
 
+def rounding_error(bound: Array, weight: Array) -> Array:
+    return 2 * jnp.finfo(bound.dtype).eps * (jnp.abs(bound) + weight)
+
+
+def slack(bound: Array, weight: Array) -> Array:
+    """A fall that is not held against a step: about 1e-4 per row in float32.
+
+    A strict test would reject good extrapolations for noise alone.
+    """
+    return 8 * rounding_error(bound, weight) + jnp.finfo(bound.dtype).eps ** 0.5 / 4 * weight
+
+
 class Watch(NamedTuple):
-    """The range in which the bound has stayed since the pass `since`."""
+    """The range in which the bound has stayed since the pass `since`, and how much it has lately jittered."""
 
     high: Float[Array, ""]
     low: Float[Array, ""]
     since: Int[Array, ""]
+    jitter: Float[Array, ""]
 
-    def see(self, bound: Array, fell: Array, margin: Array, index: Array) -> "Watch":
-        """Notes a new high, or a new low while a regulariser is still pulling the bound down."""
-        rose, sank = bound > self.high + margin, fell & (bound < self.low - margin)
+    def see(self, bound: Array, fall: Array, tol: Array, weight: Array, index: Array) -> "Watch":
+        """Notes a new high, or a new low while a regulariser pulls the bound down, by `fall` in this pass.
+
+        On a floor, rounding makes the bound jitter. A move must be larger than that to count.
+        """
+        jitter = jnp.maximum(_FADING * self.jitter, jnp.minimum(fall, _MOST_JITTER * slack(bound, weight)))
+        margin = tol * weight + jitter
+        rose, sank = bound > self.high + margin, (fall > 0) & (bound < self.low - margin)
         moved = rose | sank
-        return Watch(
-            jnp.where(rose, bound, self.high), jnp.where(moved, bound, self.low), jnp.where(moved, index, self.since)
-        )
+        high, low = jnp.where(rose, bound, self.high), jnp.where(moved, bound, self.low)
+        return Watch(high, low, jnp.where(moved, index, self.since), jitter)
 
     def has_stalled(self, index: Array) -> Bool[Array, ""]:
         return index - self.since >= jnp.maximum(_PATIENCE, index // 3)

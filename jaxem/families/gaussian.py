@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -22,7 +23,7 @@ from jaxem.kernels import gaussian as kernel
 from jaxem.kernels.frame import Gaussians
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, sandwich, symmetric, times, with_diagonal
 from jaxem.kernels.precision import matmul
-from jaxem.trees import divide_or, is_traced, per_row
+from jaxem.trees import divide_or, is_traced, one_hot, per_row
 
 T = TypeVar("T")
 
@@ -91,9 +92,7 @@ class Gaussian:
         anchor = x[0]  # Measured from a row, a constant column's mean is exact.
         rows, cost = Rows((x - anchor, labels), weights), 2 * (n_components + dims) * x.itemsize
 
-        def members(labels: Array, weights: Array) -> Array:
-            return jnp.where(labels == jnp.arange(n_components)[:, None], weights, 0)
-
+        members = partial(one_hot, n_parts=n_components)
         mass, sums = rows.sum(lambda c, w: (members(c[1], w).sum(1), matmul(members(c[1], w), c[0])), cost)
         means = divide_or(sums, mass[:, None], 0)
 
@@ -121,6 +120,10 @@ class Gaussian:
 
     def scores(self, params: GaussianParams, log_weights: PerComponent, rows: Rows, reduce: Callable[[Array], T]) -> T:
         return kernel.scores(Gaussians(log_weights, params.means, self._stack(params)), rows, reduce)
+
+    def runs_alone(self, params: GaussianParams, log_weights: PerComponent) -> Array:
+        """The centred form shares nothing between restarts, and would make the others take it too."""
+        return kernel.needs_centring(Gaussians(log_weights, params.means, self._stack(params)))
 
     def m_step(self, params: GaussianParams, mass: PerComponent, stats: GaussianStats) -> GaussianParams:
         """Each component's weighted mean and covariance, floored. An empty component keeps its own."""

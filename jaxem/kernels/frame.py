@@ -4,13 +4,13 @@ Expanding (x − μ)ᵀ Σ⁻¹ (x − μ) into powers of x makes a chunk two ma
 is narrow and far from the origin. A frame that is centred and whitened for all components at once cancels the least.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxem.data.rows import Rows
 from jaxem.kernels.forms import Centred, Moments, Polynomial
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, product, sandwich, times, transpose
 from jaxem.kernels.xla.layout import Layout
@@ -28,6 +28,11 @@ class Gaussians(NamedTuple):
     log_weights: Float[Array, " components"]
     means: Float[Array, "components dims"]
     covariances: Stack
+
+    def centred(self) -> Centred:
+        root, whiten = factor(self.covariances)
+        bias = self.log_weights - jnp.log(diagonal(root)).sum(1) - 0.5 * self.means.shape[1] * jnp.log(2 * jnp.pi)
+        return Centred(bias, self.means, whiten, root)
 
 
 class Frame(NamedTuple):
@@ -60,8 +65,8 @@ class Expansion(NamedTuple):
         return Moments(log_likelihood, mass, times(self.frame.root, about_mean), sandwich(self.frame.root, second))
 
 
-def common_frame(gaussians: Gaussians, rows: Rows) -> Frame:
-    """One frame for all components and restarts, whitened by their mean covariance.
+def common_frame(gaussians: Gaussians, pool: Callable[[Any], Any] = lambda own: own) -> Frame:
+    """One frame for all components, and through `pool` for all restarts, whitened by their mean covariance.
 
     Each column is centred nearest to the components that are narrowest in it, since they cancel the most. In sparse
     data, that puts the origin on the common value.
@@ -70,7 +75,7 @@ def common_frame(gaussians: Gaussians, rows: Rows) -> Frame:
     weights = jnp.exp(log_weights)
     pull = (weights > 0)[:, None] / diagonal(covariances) / len(means)
     pooled = covariances if len(covariances) == 1 else (per_row(weights, covariances) * covariances).sum(0)[None]
-    moment, total, pooled = rows.pool(((pull * means).sum(0), pull.sum(0), pooled))
+    moment, total, pooled = pool(((pull * means).sum(0), pull.sum(0), pooled))
     return Frame(moment / total, *factor(pooled))
 
 

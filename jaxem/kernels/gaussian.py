@@ -1,7 +1,6 @@
 """A pass of Gaussian components over rows, in the fastest form that is accurate for these parameters."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -13,7 +12,7 @@ from jaxem.data.rows import Rows
 from jaxem.kernels import mosaic
 from jaxem.kernels.forms import Centred, Moments, Polynomial
 from jaxem.kernels.frame import Expansion, Gaussians, common_frame, expand
-from jaxem.kernels.linalg import diagonal, factor, sandwich, times
+from jaxem.kernels.linalg import sandwich, times
 from jaxem.kernels.xla import centred
 from jaxem.kernels.xla.feature import FeatureForm
 from jaxem.kernels.xla.layout import Layout
@@ -55,10 +54,14 @@ def scores(gaussians: Gaussians, rows: Rows, reduce: Callable[[Float[Array, "com
 
         if expansion is None:
             return whole(rows)
-        screen, cost = _screen(form, expansion, whole, lambda screened: reduce(screened.logits().T), rows)
+        screen, cost = _screen(form, expansion, whole, lambda screened: reduce(screened.logits().T))
         return rows.map(screen, sum(cost))
 
     return _in_best_form(gaussians, rows, by_features, by_centring)
+
+
+def needs_centring(gaussians: Gaussians) -> Array:
+    return expand(gaussians.centred(), common_frame(gaussians)).cancels
 
 
 def _in_best_form(
@@ -68,14 +71,14 @@ def _in_best_form(
     by_centring: Callable[[Centred, Expansion | None], T],
 ) -> T:
     """Calls one of the two. The second is given the expansion if it is worth screening with."""
-    log_weights, means, covariances = gaussians
-    root, whiten = factor(covariances)
-    bias = log_weights - jnp.log(diagonal(root)).sum(1) - 0.5 * means.shape[1] * jnp.log(2 * jnp.pi)
-    form, pairs = Centred(bias, means, whiten, root), len(rows) * (rows.restarts or 1) * len(means)
+    _, means, covariances = gaussians
+    form, pairs = gaussians.centred(), len(rows) * (rows.restarts or 1) * len(means)
     if pairs * covariances[0].size < _SMALL_PASS and rows.implementation != "mosaic":
         return by_centring(form, None)
-    expansion = expand(form, common_frame(gaussians, rows))
-    rough = lax.stop_gradient(expansion) if most_rounds(form) and pairs * means.shape[1] >= _SMALL_SCREEN else None
+    expansion = expand(form, common_frame(gaussians, rows.pool))
+    # A batch would be screened only as well as its worst member, and restarts that need it run alone.
+    screens = most_rounds(form) and pairs * means.shape[1] >= _SMALL_SCREEN and rows.restarts is None
+    rough = lax.stop_gradient(expansion) if screens else None
     return lax.cond(any_in_batch(expansion.cancels), lambda: by_centring(form, rough), lambda: by_features(expansion))
 
 
@@ -94,6 +97,7 @@ def _feature_moments(rows: Rows, expansion: Expansion) -> Moments:
     log_likelihood, mass, first, second = sums if on_kernel else form.moments(*sums)
     if shared_precision is not None:
         log_likelihood, second = log_likelihood - 0.5 * (shared_precision * gram).sum(), gram[None]
+    assert second is not None
     return expansion.about_means(log_likelihood, mass, first, second)
 
 
@@ -107,21 +111,21 @@ def _centred_moments(rows: Rows, form: Centred, expansion: Expansion | None) -> 
     if expansion is None:
         total = whole(rows)
     else:
-        screen, cost = _screen(form, expansion, whole, Screened.moments, rows)
+        screen, cost = _screen(form, expansion, whole, Screened.moments)
         total = rows.sum(screen, *cost)
     assert total.second is not None
     return total._replace(first=times(form.root, total.first), second=sandwich(form.root, total.second))
 
 
 def _screen(
-    form: Centred, expansion: Expansion, whole: Callable[[Rows], T], sparse: Callable[..., T], rows: Rows
+    form: Centred, expansion: Expansion, whole: Callable[[Rows], T], sparse: Callable[..., T]
 ) -> tuple[Callable[..., T], tuple[int, int]]:
     """A function of a chunk and any weights that gives `sparse` of its survivors or else `whole`; and its cost."""
     rough = FeatureForm(expansion.polynomial)
 
     def screen(chunk: Array, *weights: Array) -> T:
         screened = Screened(form, rough, chunk, expansion.frame.enter(lax.stop_gradient(chunk), rough.layout))
-        inner = replace(Rows(chunk, *weights), restarts=rows.restarts)
+        inner = Rows(chunk, weights[0] if weights else None)
         return lax.cond(screened.crowded(), lambda: whole(inner), lambda: sparse(screened, *weights))
 
     own, shared = rough.row_bytes()

@@ -18,7 +18,7 @@ from jaxem.engine.inputs import check_count
 from jaxem.engine.model import Chart, Health, Params, Stats, freeze, thaw
 from jaxem.families.family import Family, say
 from jaxem.models.starts import partition
-from jaxem.trees import divide_or, is_traced, working_dtype
+from jaxem.trees import divide_or, first_largest, is_traced, one_hot, working_dtype
 
 # A component with less than this share of the mass is empty: its statistics may have underflowed.
 _EMPTY_SHARE = 1e-14
@@ -113,7 +113,7 @@ class Mixture:
         weights = sample_weight * ((sample_weight > 0).sum() / sample_weight.sum())
         labels = partition(key, x, weights, self.n_components, index)
         # One more row each gives an empty part a chance.
-        mass = 1 + jnp.where(labels == jnp.arange(self.n_components)[:, None], weights, 0).sum(1)
+        mass = 1 + one_hot(labels, weights, self.n_components).sum(1)
         return MixtureParams(mass / mass.sum(), self.family.start(x, weights, labels, self.n_components))
 
     def sweep(self, params: MixtureParams, rows: Rows) -> tuple[MixtureStats, Array]:
@@ -132,6 +132,9 @@ class Mixture:
             return MixtureParams(weights / weights.sum(), components.from_free(free[1]))
 
         return Chart(to_free, from_free)
+
+    def runs_alone(self, params: MixtureParams) -> Array:
+        return self.family.runs_alone(params.components, _log(params.weights))
 
     def leeway(self, params: MixtureParams) -> Array | float:
         return self.family.leeway(params.components, params.weights)
@@ -181,7 +184,7 @@ def _posterior(logits: Array) -> Array:
 
 
 def _label(logits: Array) -> Array:
-    return jnp.where(jnp.isfinite(logits.max(0)), logits.argmax(0), -1)
+    return jnp.where(jnp.isfinite(logits.max(0)), first_largest(logits), -1)
 
 
 def _log_prob(logits: Array) -> Array:

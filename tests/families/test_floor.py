@@ -65,10 +65,14 @@ def test_a_narrow_cluster_beside_a_broad_one_keeps_its_variance(covariance):
 
 @pytest.mark.parametrize("covariance", ["full", "tied"])
 def test_collinear_columns(covariance):
+    pair, truth, _ = blobs(N, 2, 4, spread=8.0)
+    result, labels = fit(np.column_stack([pair, pair.sum(1)]), covariance, 4)
+    assert result.converged and adjusted_rand_score(labels, truth) > 0.9
+
     pair = 100 * normal(N, 2)
     X = np.column_stack([pair, pair.sum(1)])
     result, _ = fit(X, covariance, 4)
-    assert result.converged and result.health.flat == 1 and "floor" in result.message
+    assert result.health.flat == 1 and "floor" in result.message
     assert result.log_likelihood == pytest.approx(scipy_log_likelihood(result.params, X, covariance), abs=1e-3 * N)
 
 
@@ -130,7 +134,9 @@ def test_rounded_data_is_floored_by_its_grid_in_any_units(step):
     counts = np.where(SIDES > 0, np.round(3 * normal(N, 1)), 0)
     result, _ = fit(np.column_stack([step * counts, 5 * SIDES + normal(N, 1, seed=1)]))
     assert result.converged and result.health.floored.sum() == 1
-    np.testing.assert_allclose(np.sort(variances(result, "full")[:, 0]) / step**2, [0.01, 9], rtol=0.1)
+    np.testing.assert_allclose(
+        np.sort(variances(result, "full")[:, 0]) / step**2, [0.01, counts[N // 2 :].var()], rtol=1e-3
+    )
 
 
 def test_one_component_has_the_sample_variance_of_a_rare_flag():

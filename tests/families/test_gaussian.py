@@ -46,7 +46,7 @@ def test_the_iterates_are_scikit_learns(covariance, x64, tol):
 
 @pytest.mark.parametrize("covariance", ["full", "spherical"])
 def test_a_numeric_reg_covar_is_scikit_learns_even_where_it_lowers_the_likelihood(covariance):
-    X, _, centres = blobs()
+    X, _, centres = blobs(spread=5.0)
     optimum = sklearn_steps(start_near(centres, covariance), X, covariance, 200)
     result = jaxem.fit(mixture(covariance, reg_covar=0.3), X, init=optimum)
     assert result.converged and result.lower_bound < result.history[0] - 1

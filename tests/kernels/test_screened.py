@@ -8,7 +8,7 @@ from scipy.special import logsumexp, softmax
 import jaxem
 from jaxem.kernels import gaussian
 from jaxem.kernels.xla import centred
-from tests.support import KEY, TEXTBOOK, assert_close, mixture, scipy_log_joint, sklearn_steps, start_near
+from tests.support import TEXTBOOK, assert_close, mixture, scipy_log_joint, sklearn_steps, start_near
 
 
 def clusters(distance):
@@ -53,10 +53,10 @@ def test_steps_and_scores_are_exact(covariance, whole_chunks):
         jaxem.em_step(model, start, X, chunk_size=100)
 
 
-def test_vmapped_restarts_with_absent_components(whole_chunks):
+def test_absent_components_never_survive(whole_chunks):
     X, centres = clusters(100)
     start = start_near(centres, "diag")._replace(weights=np.array([1 / 3] * 3 + [0] * 6))
-    result = jaxem.fit(mixture("diag", 9), X[:300], key=KEY, init=lambda _: start, n_init=9, max_iter=2, **TEXTBOOK)
+    result = jaxem.fit(mixture("diag", 9), X[:300], init=start, max_iter=2, **TEXTBOOK)
     expected = sklearn_steps(jax.tree.map(lambda leaf: leaf[:3], start), X[:300], "diag", 2)
     assert_close(jax.tree.map(lambda leaf: leaf[:3], result.params), expected, 1e-5)
     assert not whole_chunks

@@ -30,7 +30,7 @@ class FeatureForm:
         return 2 * components * self.bias.itemsize, (features + self.dims) * self.bias.itemsize
 
     def features(self, z: Array) -> Array:
-        """z, then its squares or the upper triangle of z zᵀ. Each is written by one fused loop, unlike a concatenation."""
+        """z, then its squares or the upper triangle of z zᵀ. One fused loop writes them: concatenation is slow."""
         if self.products:
             with_ones = materialise(jnp.pad(z, ((0, 1), (0, 0)), constant_values=1))
             left = np.concatenate([np.arange(self.dims), self.pairs[0]])

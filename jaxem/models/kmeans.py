@@ -1,0 +1,97 @@
+"""Weighted k-means on a sample: greedy k-means++ seeds, Lloyd's steps, and moves out of poor local optima."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxem.data.rows import Rows
+from jaxem.kernels.precision import matmul
+from jaxem.trees import choose, divide_or, first_largest, one_hot
+
+# EM goes on from where these leave off, so they need not converge.
+_LLOYD_STEPS = 10
+# Centres are moved at most this many times, and only where there are enough for the seeds to miss a cluster often.
+_MOVES, _MANY_PARTS = 12, 6
+# Up to this K × D, distances come from differences, which resolve narrow clusters that lie far apart.
+_MOST_EXACT_ENTRIES = 256
+
+Labels = Int[Array, " rows"]
+Columns = Float[Array, "dims rows"]
+
+
+def _distances(centres: Float[Array, "centres dims"], z: Columns) -> Float[Array, "centres rows"]:
+    if centres.size <= max(_MOST_EXACT_ENTRIES, len(z)):
+        return jnp.square(z - centres[:, :, None]).sum(1)
+    return jnp.square(centres).sum(1)[:, None] - 2 * matmul(centres, z) + jnp.square(z).sum(0)
+
+
+def seed(uniforms: Float[Array, "parts trials"], z: Columns, weights: Array) -> Labels:
+    """Each centre is the best of a few rows, drawn by their squared distance from the centres so far."""
+
+    def add_centre(part: Array, carry: tuple[Array, Labels]) -> tuple[Array, Labels]:
+        nearest, labels = carry
+        first = part == 0
+        ends = jnp.cumsum(weights * jnp.where(first, 1, nearest))
+        targets = jnp.where(first, uniforms[0, 0], uniforms[part]) * ends[-1]
+        candidates = z[:, jnp.minimum((ends <= targets[:, None]).sum(1), len(ends) - 1)].T
+        best = jnp.argmin(matmul(jnp.minimum(nearest, _distances(candidates, z)), weights))
+        distance = _distances(candidates[best][None], z)[0]
+        return jnp.minimum(nearest, distance), jnp.where(distance < nearest, part, labels)
+
+    start = jnp.full_like(weights, jnp.inf), jnp.zeros(len(weights), int)
+    return lax.fori_loop(0, len(uniforms), add_centre, start)[1]
+
+
+def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Array | bool) -> Labels:
+    """Lloyd's steps, which cannot carry a centre across a gap. So between them, the centres that would be missed
+    least move into the parts that fit worst. A move that does not help is undone, and the next is half the size."""
+    x, cost = z.T, 2 * (n_parts + len(z)) * z.itemsize
+
+    def part_sums(labels: Labels, values: Array) -> Array:
+        return Rows((labels, values), weights).sum(lambda c, w: matmul(one_hot(c[0], w, n_parts), c[1]), cost)
+
+    def centres_of(labels: Labels) -> Array:
+        sums = part_sums(labels, jnp.pad(x, ((0, 0), (0, 1)), constant_values=1))
+        return divide_or(sums[:, :-1], sums[:, -1:], 0)
+
+    def lloyd(labels: Labels) -> Labels:
+        def step(carry: tuple[Array, Labels]) -> tuple[Array, Labels]:
+            left, labels = carry
+            centres = centres_of(labels)
+            nearest = Rows(x).map(lambda chunk: first_largest(-_distances(centres, chunk.T)), cost)
+            return jnp.where((nearest == labels).all(), 0, left - 1), nearest
+
+        return lax.while_loop(lambda carry: carry[0] > 0, step, (jnp.where(wanted, _LLOYD_STEPS, 0), labels))[1]
+
+    if n_parts < _MANY_PARTS:
+        return lloyd(labels)
+
+    def assess(labels: Labels) -> tuple[Array, Array, Labels]:
+        """Each part's squared error, what dissolving it would add, and each row's next best part."""
+        centres = centres_of(labels)
+
+        def two_nearest(chunk: tuple[Array, Labels]) -> tuple[Array, Labels]:
+            distances, own = _distances(centres, chunk[0].T), one_hot(chunk[1], 1, n_parts) > 0
+            others, error = jnp.where(own, jnp.inf, distances), jnp.where(own, distances, 0).sum(0)
+            return jnp.stack([error, others.min(0) - error], axis=1), first_largest(-others)
+
+        costs, runner_up = Rows((x, labels)).map(two_nearest, cost)
+        return *part_sums(labels, costs).T, runner_up
+
+    def move(labels: Labels, errors: Array, use: Array, runner_up: Labels, count: Array) -> Labels:
+        idle, rank = jnp.argsort(use), jnp.argsort(jnp.argsort(-errors))
+        labels = jnp.where(jnp.argsort(idle)[labels] < count, runner_up, labels)
+        # Any halving will do: Lloyd's steps turn the cut towards the gap, if the part has one.
+        return jnp.where((rank[labels] < count) & (jnp.arange(len(x)) % 2 == 0), idle[rank[labels]], labels)
+
+    def attempt(carry: tuple) -> tuple:
+        moves, count, trial, best = carry
+        trial = lloyd(trial)
+        found = (trial, *assess(trial))
+        better = (moves == 0) | (found[1].sum() < best[1].sum())
+        best, count = choose(better, found, best), jnp.where(better, count, count // 2)
+        return moves + 1, count, move(*best, count), best
+
+    unseen = (labels, jnp.zeros(n_parts, z.dtype), jnp.zeros(n_parts, z.dtype), labels)
+    start = (0, jnp.where(wanted, max(n_parts // 16, 1), 0), labels, unseen)
+    return lax.while_loop(lambda carry: (carry[0] <= _MOVES) & (carry[1] > 0), attempt, start)[3][0]
