@@ -169,7 +169,8 @@ class Gaussian:
         grain = jnp.square(_FEW_STEPS * jnp.finfo(stack.dtype).eps * params.means)
         floored = (variances < 2 * self._floor_at(params, weights).least + grain).any()
         if self.structure.correlated:
-            inflation = jnp.square(whiten * jnp.sqrt(variances)[:, None, :]).sum((1, 2))
+            # Σ_j (Σ⁻¹_jj Σ_jj − 1) is about one over the smallest eigenvalue of the correlation matrix, or more.
+            inflation = jnp.square(whiten * jnp.sqrt(variances)[:, None, :]).sum((1, 2)) - stack.shape[1]
             floored |= inflation.max() * floor.MOST_RIDGE > 0.5
         return jnp.where(floored, math.inf, _LEEWAY)
 

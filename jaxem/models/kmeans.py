@@ -76,9 +76,11 @@ def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Arr
             return jnp.stack([error, others.min(0) - error], axis=1), first_largest(-others)
 
         costs, runner_up = Rows((x, labels)).map(two_nearest, cost)
-        return *part_sums(labels, costs).T, runner_up
+        errors, use = part_sums(labels, costs).T
+        return errors, use, runner_up
 
-    def move(labels: Labels, errors: Array, use: Array, runner_up: Labels, count: Array) -> Labels:
+    def move(assessed: tuple, count: Array) -> Labels:
+        labels, errors, use, runner_up = assessed
         idle, rank = jnp.argsort(use), jnp.argsort(jnp.argsort(-errors))
         labels = jnp.where(jnp.argsort(idle)[labels] < count, runner_up, labels)
         # Any halving will do: Lloyd's steps turn the cut towards the gap, if the part has one.
@@ -90,7 +92,7 @@ def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Arr
         found = (trial, *assess(trial))
         better = (moves == 0) | (found[1].sum() < best[1].sum())
         best, count = choose(better, found, best), jnp.where(better, count, count // 2)
-        return moves + 1, count, move(*best, count), best
+        return moves + 1, count, move(best, count), best
 
     unseen = (labels, jnp.zeros(n_parts, z.dtype), jnp.zeros(n_parts, z.dtype), labels)
     start = (0, jnp.where(wanted, max(n_parts // 16, 1), 0), labels, unseen)

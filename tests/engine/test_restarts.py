@@ -68,7 +68,7 @@ def test_a_race_finishes_only_the_best_few():
 
 
 def test_on_large_data_a_hopeless_restart_is_given_up_and_the_winner_is_the_same():
-    X, model = blobs(50_000, 2, 5, spread=12.0)[0], mixture("spherical", 5)
+    X, model = blobs(50_000, 3, 5, spread=12.0)[0], mixture("tied", 5)
     quick, full = (jaxem.fit(model, X, key=KEY, n_init=8, race=race) for race in ("auto", None))
     assert (quick.restarts.status == Status.DROPPED).any() and not (full.restarts.status == Status.DROPPED).any()
     assert quick.restarts.n_iter.sum() < full.restarts.n_iter.sum()
