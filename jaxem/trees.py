@@ -39,6 +39,10 @@ def choose(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def typed_like(like: T, tree: T) -> T:
+    return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), like, tree)
+
+
 def take(tree: T, index: Any) -> T:
     """Indexes the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)

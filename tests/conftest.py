@@ -23,8 +23,13 @@ def float64():
 
 @pytest.fixture(scope="session")
 def reference():
-    """`reference(id)` gives a published case and its data."""
+    """`reference(id)` gives a published case, with its whole file as "table", and its columns."""
     if not REFERENCE.is_dir():
         pytest.skip("the reference data sets are not in ../shared/reference")
     cases = {case["id"]: case for case in json.loads((REFERENCE / "expected.json").read_text())["cases"]}
-    return lambda name: (cases[name], pd.read_csv(REFERENCE / cases[name]["file"])[cases[name]["columns"]])
+
+    def load(name):
+        table = pd.read_csv(REFERENCE / cases[name]["file"])
+        return cases[name] | {"table": table}, table[cases[name]["columns"]]
+
+    return load

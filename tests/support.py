@@ -139,3 +139,39 @@ class Linkage:
 
 LINKAGE_COUNTS = np.array([125, 18, 20, 34])
 LINKAGE_THETA = (15 + 53809**0.5) / 394
+
+
+@dataclass(frozen=True)
+class Poisson(jaxem.ExponentialFamily):
+    """Independent counts, as a user would write them. The parameters are the rates (K, D)."""
+
+    def features(self, x):
+        return x
+
+    def natural(self, rates):
+        return jnp.log(rates), rates.sum(1)
+
+    def log_base(self, x):
+        return -jax.scipy.special.gammaln(x + 1).sum(1)
+
+    def from_moments(self, means):
+        return means
+
+    def chart(self, rates, weights):
+        return jaxem.Chart.through(rates, jnp.log, jnp.exp)
+
+    def sample(self, rates, key, labels):
+        return jax.random.poisson(key, rates[labels])
+
+
+def normal_log_joint(params, row):
+    """Two normal components with full covariances, in unconstrained parameters."""
+    roots = jnp.tril(params["roots"], -1) + jnp.exp(params["roots"]) * jnp.eye(len(row))
+    y = (roots * (row - params["means"])[:, None, :]).sum(2)
+    log_det = jnp.trace(params["roots"], axis1=1, axis2=2)
+    return jax.nn.log_softmax(params["logits"]) + log_det - 0.5 * (y * y).sum(1) - len(row) / 2 * jnp.log(2 * jnp.pi)
+
+
+def normal_init(key, data):
+    roots = jnp.stack([jnp.diag(-jnp.log(data.std(0)))] * 2)
+    return {"logits": jnp.zeros(2), "means": jnp.quantile(data, jnp.array([0.25, 0.75]), axis=0), "roots": roots}

@@ -111,10 +111,8 @@ def check_spread(table: Any, weights: Any, columns: tuple[Any, ...] | None) -> N
         )
 
 
-def check_rounding(array: np.ndarray, dtype: np.dtype, weights: Any, columns: tuple[Any, ...] | None) -> None:
-    """Refuses a cast that would overflow, or blur a column as float32 blurs timestamps."""
-    if array.size == 0:
-        return
+def check_range(array: np.ndarray, dtype: np.dtype, weights: Any, columns: tuple[Any, ...] | None) -> None:
+    """Refuses a cast that would overflow."""
     limits = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype)
     if not limits.min <= array.min() <= array.max() <= limits.max:
         for numbers, rows in blocks(array, weights):
@@ -123,6 +121,10 @@ def check_rounding(array: np.ndarray, dtype: np.dtype, weights: Any, columns: tu
                     f"The data holds {rows[row, column]} in row {numbers[row]}, {column_label(column, columns)}, "
                     f"which is too large for {dtype}. Rescale the column, or {_USE_FLOAT64}."
                 )
+
+
+def check_rounding(array: np.ndarray, dtype: np.dtype, weights: Any, columns: tuple[Any, ...] | None) -> None:
+    """Refuses a cast that would blur a column, as float32 blurs timestamps."""
     used = None if weights is None else np.flatnonzero(np.asarray(weights))
     count = len(array if used is None else used)
     picks = np.linspace(0, count - 1, min(count, _ROUNDING_ROWS)).astype(int)

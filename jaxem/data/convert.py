@@ -8,11 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.data.checks import check_rounding, column_label
+from jaxem.data.checks import check_range, check_rounding, column_label
 from jaxem.trees import is_traced, working_dtype
 
 # Rows are indexed in 32 bits, with room for the last chunk's overhang.
 MAX_ROWS = 2_000_000_000
+
+
+class Labelled(NamedTuple):
+    """Data for a mixture in which some rows' components are known.
+
+    Attributes:
+        data: The table, (N, D) or (N,).
+        labels: (N,) Each row's component, from 0; or -1 or NaN where it is unknown.
+    """
+
+    data: Any
+    labels: Any
 
 
 class Dataset(NamedTuple):
@@ -27,12 +39,26 @@ class Dataset(NamedTuple):
         return jax.tree.leaves(self.data)[0].shape[0]
 
 
-def as_dataset(data: Any, sample_weight: Any = None, *, table: bool = False) -> Dataset:
-    """Converts every leaf of `data`, or with `table` all of it as one (N,) or (N, D) array."""
+def as_dataset(data: Any, sample_weight: Any = None, *, table: bool = False, fitted: bool = True) -> Dataset:
+    """Converts every leaf of `data`, or with `table` all of it as one (N,) or (N, D) array.
+
+    Data that will only be scored need not be finely resolved, so it is not `fitted`.
+    """
+    if table and isinstance(data, Labelled):
+        dataset, labels = (
+            as_dataset(data.data, sample_weight, table=True, fitted=fitted),
+            _as_numbers(data.labels, "labels"),
+        )
+        if labels.shape != (dataset.n_rows,):
+            raise ValueError(f"labels must have one entry per row, shape ({dataset.n_rows},), not {labels.shape}.")
+        labels = labels if isinstance(labels, jax.Array) else np.nan_to_num(labels.astype(np.float32), nan=-1)
+        return dataset._replace(data=Labelled(dataset.data, labels))
     weights = None if sample_weight is None else _as_weights(sample_weight)
     columns = tuple(data.columns) if _is_frame(data) else None
-    if table and isinstance(data, dict):
-        raise TypeError("This model takes one table of shape (N, D), not a dict. Stack the columns first.")
+    if table and (
+        isinstance(data, dict) or (isinstance(data, tuple) and any(getattr(part, "ndim", 0) for part in data))
+    ):
+        raise TypeError(f"This model takes one table (N, D), not a {type(data).__name__} of arrays. Stack them first.")
     arrays = jax.tree.map(_as_numbers, data, is_leaf=lambda node: table or _is_nested_list(node))
     shapes = [leaf.shape for leaf in jax.tree.leaves(arrays)]
     if table and (len(shapes[0]) not in (1, 2) or 0 in shapes[0][1:]):
@@ -46,7 +72,7 @@ def as_dataset(data: Any, sample_weight: Any = None, *, table: bool = False) -> 
         raise ValueError(f"The data has {n_rows:,} rows, and the limit is {MAX_ROWS:,}.")
     if weights is not None and weights.shape != (n_rows,):
         raise ValueError(f"sample_weight must have one entry per row, shape ({n_rows},), not {weights.shape}.")
-    return Dataset(jax.tree.map(lambda leaf: _narrow(leaf, weights, columns, table), arrays), weights, columns)
+    return Dataset(jax.tree.map(lambda leaf: _narrow(leaf, weights, columns, table, fitted), arrays), weights, columns)
 
 
 def as_floats(values: Any, name: str) -> Any:
@@ -114,7 +140,7 @@ def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
     return values
 
 
-def _narrow(array: Any, weights: Any, columns: tuple[Any, ...] | None, table: bool) -> Any:
+def _narrow(array: Any, weights: Any, columns: tuple[Any, ...] | None, table: bool, fitted: bool) -> Any:
     """Casts a host array to the type that JAX will hold, unless that loses what a fit needs."""
     if isinstance(array, jax.Array):
         return array
@@ -123,7 +149,9 @@ def _narrow(array: Any, weights: Any, columns: tuple[Any, ...] | None, table: bo
         dtype = working_dtype()
     if np.can_cast(array.dtype, dtype):
         return array.astype(dtype, copy=False)
-    if not is_traced(weights):
-        check_rounding(array, dtype, weights, columns)
+    if array.size and not is_traced(weights):
+        check_range(array, dtype, weights, columns)
+        if fitted:
+            check_rounding(array, dtype, weights, columns)
     with np.errstate(over="ignore"):  # Only rows of weight zero are left to overflow.
         return array.astype(dtype)

@@ -11,19 +11,21 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from jaxem.trees import choose, divide_or, per_row, take, working_dtype, zeros_like
+from jaxem.trees import choose, divide_or, per_row, size_in_bytes, take, working_dtype, zeros_like
 
 T = TypeVar("T")
 
 # The name of the vmapped axis of restarts.
 RESTARTS = "jaxem_restarts"
 
+# Only rows that each take a large part of the memory budget come in shorter chunks.
+SHORTEST_CHUNK = 240
 # A CPU chunk should stay in the last cache level, yet be long enough for a product to use every core.
-_CPU_BYTES, _CPU_ROWS = 8 << 20, (240, 8192)
+_CPU_BYTES, _CPU_ROWS = 8 << 20, (SHORTEST_CHUNK, 8192)
 # But on a few cores, cheap rows do better on one of them, in a chunk that its own cache holds.
 _FEW_CORES, _CHEAP_ROW_BYTES, _SHORT_CHUNK = 2, 600, 496
 # An accelerator's chunk should be long enough to hide the launches.
-_ACCELERATOR_BYTES, _ACCELERATOR_ROWS = 384 << 20, (256, 1 << 22)
+_ACCELERATOR_BYTES, _ACCELERATOR_ROWS = 384 << 20, (SHORTEST_CHUNK, 1 << 22)
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Rows:
         chunk_size: Rows per chunk, or None to choose from the cost of a row.
         implementation: The user's choice of kernel.
         restarts: How many restarts are vmapped over these rows, or None outside that `vmap`.
+        differentiated: Whether a derivative is being taken. The chunks are then cut ahead of the loop, at the cost
+            of a copy. The gradient of a slice inside it would add up an array of all rows for every chunk.
     """
 
     data: Any
@@ -47,48 +51,66 @@ class Rows:
     chunk_size: int | None = None
     implementation: str = "auto"
     restarts: int | None = None
+    differentiated: bool = False
 
     def __len__(self) -> int:
         return jax.tree.leaves(self.data)[0].shape[0]
 
-    def sum(self, function: Callable[[Any, Array], T], row_bytes: int, shared_bytes: int = 0) -> T:
+    @property
+    def capacity(self) -> int:
+        """The rows on all devices, with any padding."""
+        return len(self) * (lax.axis_size(self.axes) if self.axes else 1)
+
+    @property
+    def offset(self) -> Array | int:
+        """The number of this device's first row, among the rows of all devices."""
+        return len(self) * lax.axis_index(self.axes) if self.axes else 0
+
+    def sum(self, function: Callable[..., T], row_bytes: int, shared_bytes: int = 0, key: Array | None = None) -> T:
         """Adds `function(chunk, weights)` over this device's chunks.
 
         Args:
             function: Returns a pytree of weighted sums. It never sees what a row of weight zero holds.
             row_bytes: The working memory that one row needs for one restart.
             shared_bytes: The working memory per row that all restarts share.
+            key: If given, `function` gets a third argument: a key of its own for each chunk of each device.
         """
         n_chunks, size = self.plan(row_bytes, shared_bytes)
         chunk = self.reader(size)
-        if n_chunks == 1:
-            total = function(*chunk(0))
-        else:
-            term = jax.jit(function)  # So that its shape and its value come from one trace.
 
-            def add(carry: tuple[T, T], index: Array) -> tuple[tuple[T, T], None]:
+        def term(index: Array, cut: Any) -> T:
+            if key is None:
+                return function(*chunk(index, cut))
+            return function(*chunk(index, cut), jax.random.fold_in(key, self.offset + index * size))
+
+        if n_chunks == 1:
+            total = term(0, None)  # type: ignore[arg-type]
+        else:
+            term, chunks = jax.jit(term), self._chunks(n_chunks, size)  # Its shape and its value come from one trace.
+
+            def add(carry: tuple[T, T], place: tuple[Array, Any]) -> tuple[tuple[T, T], None]:
                 # Kahan's summation: `excess` is what rounding has added to the total so far.
                 total, excess = carry
-                corrected = jax.tree.map(jnp.subtract, term(*chunk(index)), excess)
+                corrected = jax.tree.map(jnp.subtract, term(*place), excess)
                 new = jax.tree.map(jnp.add, total, corrected)
                 return (new, jax.tree.map(lambda n, t, c: (n - t) - c, new, total, corrected)), None
 
-            zero = zeros_like(jax.eval_shape(lambda: term(*chunk(0))))
-            (total, _), _ = lax.scan(jax.checkpoint(add, prevent_cse=False), (zero, zero), jnp.arange(n_chunks))
+            zero = zeros_like(jax.eval_shape(term, *take(chunks, 0)))
+            (total, _), _ = lax.scan(jax.checkpoint(add, prevent_cse=False), (zero, zero), chunks)
         if self.weights is None:
             return total
         # With no weight at all there was no real row to stand in for the others, and the sums may be NaN.
         return choose(self.weights[self._heaviest()] != 0, total, zeros_like(total))
 
-    def least(self, function: Callable[[Any], Array], row_bytes: int) -> Array:
-        """The minimum of `function(chunk)` over the rows that have weight, on all devices."""
+    def fold(self, update: Callable[[T, Any, Array], T], start: T, row_bytes: int) -> T:
+        """Applies `update(value, chunk, weights)` to each of this device's chunks in turn. It has no gradient."""
         n_chunks, size = self.plan(row_bytes)
         chunk = self.reader(size)
-        start = jnp.full_like(jax.eval_shape(lambda: function(chunk(0)[0])), jnp.inf)
-        found = lax.fori_loop(0, n_chunks, lambda index, low: jnp.minimum(low, function(chunk(index)[0])), start)
-        if self.weights is not None:
-            found = jnp.where(self.weights[self._heaviest()] != 0, found, start)
-        return lax.pmin(found, self.axes) if self.axes else found
+        return lax.fori_loop(0, n_chunks, lambda index, value: update(value, *lax.stop_gradient(chunk(index))), start)
+
+    def join_shards(self, values: T) -> T:
+        """Concatenates each leaf over all devices."""
+        return jax.tree.map(lambda leaf: lax.all_gather(leaf, self.axes, tiled=True), values) if self.axes else values
 
     def map(self, function: Callable[[Any], T], row_bytes: int) -> T:
         """Joins `function(chunk)`, whose leaves have one leading row axis, over this device's chunks."""
@@ -96,6 +118,10 @@ class Rows:
         if n_chunks == 1:
             return function(self.data)
         term = jax.jit(function)
+        if self.differentiated:
+            parts = lax.map(jax.checkpoint(term, prevent_cse=False), self._chunks(n_chunks, size)[1][0])
+            seen = n_chunks * size - len(self)
+            return jax.tree.map(lambda p: jnp.concatenate([p[:-1].reshape(-1, *p.shape[2:]), p[-1, seen:]]), parts)
 
         def write(index: Array, out: T) -> T:
             start = self.start(index, size)
@@ -104,7 +130,7 @@ class Rows:
 
         parts = jax.eval_shape(lambda: term(_slice(self.data, 0, size)))
         out = jax.tree.map(lambda part: jnp.zeros_like(part, shape=(len(self), *part.shape[1:])), parts)
-        return lax.fori_loop(0, n_chunks, jax.checkpoint(write, prevent_cse=False), out)
+        return lax.fori_loop(0, n_chunks, write, out)
 
     def add_shards(self, sums: T) -> T:
         """Adds a pytree over all devices, in one collective."""
@@ -120,6 +146,10 @@ class Rows:
         finite = jnp.isfinite(ravel_pytree(values)[0]).all()
         count = lax.psum(finite.astype(working_dtype()), RESTARTS)
         return jax.tree.map(lambda leaf: divide_or(lax.psum(jnp.where(finite, leaf, 0), RESTARTS), count, 1), values)
+
+    def guess_cost(self, params: Any) -> tuple[int, int]:
+        """The bytes for `sum`, for an unknown model. A row seldom needs more than a few numbers for each parameter."""
+        return 2 * size_in_bytes(params) + 1, size_in_bytes(self.data) // len(self)
 
     def plan(self, row_bytes: int, shared_bytes: int = 0) -> tuple[int, int]:
         """The number of chunks and the rows in each."""
@@ -141,24 +171,31 @@ class Rows:
         """The first row of a chunk. The last chunk reaches back into the one before, so nothing is padded or copied."""
         return jnp.minimum(index * size, len(self) - size)
 
-    def reader(self, size: int) -> Callable[[Array | int], tuple[Any, Array]]:
+    def reader(self, size: int) -> Callable[..., tuple[Any, Array]]:
         """A function from a chunk's index to its rows and weights. Rows already seen and padding get weight zero."""
         stand_in = None if self.weights is None else take(self.data, self._heaviest())
 
-        def chunk(index: Array | int) -> tuple[Any, Array]:
+        def chunk(index: Array | int, cut: Any = None) -> tuple[Any, Array]:
             start = self.start(index, size)
-            data, position = _slice(self.data, start, size), start + jnp.arange(size)
+            data, weights = _slice((self.data, self.weights), start, size) if cut is None else cut
+            position = start + jnp.arange(size)
             fresh = position >= index * size
             if self.count is not None:
                 fresh &= position < self.count
-            if self.weights is None:
+            if weights is None:
                 return data, fresh.astype(working_dtype())
-            weights = jnp.where(fresh, _slice(self.weights, start, size).astype(working_dtype()), 0)
             # 0 × NaN is NaN, so a row without weight is replaced by a real one.
-            used = weights != 0
+            used = fresh & (weights != 0)
+            weights = jnp.where(used, weights.astype(working_dtype()), 0)
             return jax.tree.map(lambda x, s: jnp.where(per_row(used, x), x, s), data, stand_in), weights
 
         return chunk
+
+    def _chunks(self, n_chunks: int, size: int) -> tuple[Array, Any]:
+        def cut(leaf: Array) -> Array:
+            return jnp.concatenate([leaf[: (n_chunks - 1) * size], leaf[-size:]]).reshape(-1, size, *leaf.shape[1:])
+
+        return jnp.arange(n_chunks), jax.tree.map(cut, (self.data, self.weights)) if self.differentiated else None
 
     def _heaviest(self) -> Array:
         assert self.weights is not None

@@ -9,14 +9,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.data.checks import WEIGHT_RANGE
 from jaxem.data.rows import Rows
-from jaxem.trees import working_dtype
+from jaxem.trees import take, working_dtype
 
 # Weights are scanned in long chunks, since each chunk is searched once for every row of the sample.
 _WEIGHTS_PER_CHUNK = 1 << 18
 
 
 class Census(NamedTuple):
-    """The total weight, the number of rows that have any, and whether the weights can be used."""
+    """The total weight, the most rows that it could stand for, and whether the weights can be used."""
 
     weight: Float[Array, ""]
     rows: Float[Array, ""]
@@ -28,7 +28,12 @@ def census(rows: Rows, n_rows: int) -> Census:
         total = jnp.asarray(n_rows, working_dtype())
         return Census(total, total, jnp.asarray(True))
     weight, used = rows.add_shards(weigh(rows))
-    return Census(weight, used, (weight / used >= 1 / WEIGHT_RANGE) & (weight / used <= WEIGHT_RANGE))
+    # A weight above one counts as repeated rows. A row of less weight is still a row.
+    lightest = _weights_alone(rows).fold(
+        lambda low, _, w: jnp.minimum(low, jnp.where(w > 0, w, 1).min()), jnp.ones_like(weight), 4
+    )
+    most_rows = jnp.minimum(weight / rows.join_shards(lightest[None]).min(), 1e30)
+    return Census(weight, most_rows, (weight / used >= 1 / WEIGHT_RANGE) & (weight / used <= WEIGHT_RANGE))
 
 
 def weigh(rows: Rows) -> tuple[Array, Array]:
@@ -45,9 +50,7 @@ def draw(rows: Rows, n_rows: int, totals: Census, key: Array | None, size: int) 
     from each, so that data sorted by cluster is sampled as well as shuffled data. Without a key it is the middle one.
     """
     if n_rows <= size:
-        whole = (rows.data, rows.weights)
-        if rows.axes:
-            whole = jax.tree.map(lambda leaf: lax.all_gather(leaf, rows.axes, tiled=True)[:n_rows], whole)
+        whole = take(rows.join_shards((rows.data, rows.weights)), slice(n_rows))
         return Rows(*whole).reader(n_rows)(0)
     stratum = jnp.arange(size)
     jitter = 0.5 if key is None else jax.random.uniform(key, (size,), jnp.float32)
@@ -63,10 +66,6 @@ def draw(rows: Rows, n_rows: int, totals: Census, key: Array | None, size: int) 
 
 def _weights_alone(rows: Rows) -> Rows:
     return Rows(rows.weights, rows.weights, rows.count, rows.axes, _WEIGHTS_PER_CHUNK)
-
-
-def _offset(rows: Rows) -> Array | int:
-    return len(rows) * lax.axis_index(rows.axes) if rows.axes else 0
 
 
 def _rows_at(rows: Rows, targets: Float[Array, " size"]) -> Int[Array, " size"]:
@@ -86,7 +85,7 @@ def _rows_at(rows: Rows, targets: Float[Array, " size"]) -> Int[Array, " size"]:
         last_used = lax.cummax(jnp.where(weights > 0, jnp.arange(size), -1))
         found = last_used[jnp.minimum(jnp.searchsorted(ends, targets - before, side="right"), size - 1)]
         here = (targets >= before) & (found >= 0)
-        return before + ends[-1], jnp.where(here, _offset(rows) + alone.start(index, size) + found, picks)
+        return before + ends[-1], jnp.where(here, rows.offset + alone.start(index, size) + found, picks)
 
     _, picks = lax.fori_loop(0, n_chunks, search, (before, jnp.full(targets.shape, -1, int)))
     picks = lax.pmax(picks, rows.axes) if rows.axes else picks
@@ -95,7 +94,7 @@ def _rows_at(rows: Rows, targets: Float[Array, " size"]) -> Int[Array, " size"]:
 
 def _gather(rows: Rows, picks: Int[Array, " size"]) -> Any:
     def gather(leaf: Array) -> Array:
-        local = picks - _offset(rows)
+        local = picks - rows.offset
         if not rows.axes:
             return leaf[local]
         mine = leaf.at[local].get(mode="fill", fill_value=False, wrap_negative_indices=False)

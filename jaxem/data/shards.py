@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxem.data.convert import Dataset
 from jaxem.data.rows import Rows
@@ -32,6 +32,11 @@ class Shards:
     axes: tuple[str, ...] = field(metadata={"static": True})
     chunk_size: int | None = field(metadata={"static": True})
     implementation: str = field(metadata={"static": True})
+    differentiated: bool = field(default=False, metadata={"static": True})
+
+    def for_derivatives(self) -> "Shards":
+        """The same rows on the paths that can be differentiated. The Mosaic kernels cannot."""
+        return replace(self, implementation="xla", differentiated=True)
 
     def run(self, function: Callable[..., T], *args: Any, per_row: bool = False) -> T:
         """Calls `function(rows, *args)` on every device. It must return the same on all, unless that is `per_row`."""
@@ -40,7 +45,8 @@ class Shards:
             local = jax.tree.leaves(data)[0].shape[0]
             padded = self.axes and local * lax.axis_size(self.axes) > self.n_rows
             count = self.n_rows - local * lax.axis_index(self.axes) if padded else None
-            return function(Rows(data, weights, count, self.axes, self.chunk_size, self.implementation), *args)
+            rows = Rows(data, weights, count, self.axes, self.chunk_size, self.implementation)
+            return function(replace(rows, differentiated=self.differentiated), *args)
 
         if self.mesh is None:
             return on_device(self.data, self.weights, args)
@@ -59,6 +65,17 @@ class Shards:
         if self.mesh is None or is_traced(result):
             return result
         return jax.device_put(jax.device_get(result))
+
+
+def differentiable(function: Callable[..., T], shards: Shards, *args: Any) -> T:
+    """`function(shards, *args)`, whose derivative is taken on `shards.for_derivatives()`."""
+
+    def derivative(primals: tuple, tangents: tuple) -> tuple[T, T]:
+        return jax.jvp(lambda shards, *args: function(shards.for_derivatives(), *args), primals, tangents)
+
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(derivative)
+    return wrapped(shards, *args)
 
 
 def place(
@@ -85,7 +102,13 @@ def _layout(arrays: Any, mesh: Mesh | None) -> tuple[Mesh | AbstractMesh | None,
         if isinstance(sharding, NamedSharding) and any(sharding.spec) and (mesh is None or mesh == sharding.mesh):
             axes = sharding.spec[0] or sharding.mesh.axis_names
             return sharding.mesh, (axes,) if isinstance(axes, str) else tuple(axes)
-    return mesh, () if mesh is None else tuple(mesh.axis_names)
+    if mesh is None:
+        return None, ()
+    typed = any(isinstance(a, jax.Array) and jax.typeof(a).sharding.mesh.axis_names for a in jax.tree.leaves(arrays))
+    if not typed and jax.sharding.get_abstract_mesh().empty:
+        # Nothing else knows of the mesh, so it must not enter the types of the results or of their gradients.
+        mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+    return mesh, tuple(mesh.axis_names)
 
 
 def _spread(array: Any, sharding: NamedSharding, padding: int, mode: Any) -> jax.Array:

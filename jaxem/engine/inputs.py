@@ -21,6 +21,14 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def check_key(key: Any, who: str) -> Any:
+    if key is None:
+        raise ValueError(f"{who} needs key=jax.random.key(seed).")
+    if not hasattr(key, "dtype") or (key.dtype != np.uint32 and not jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
+        raise TypeError(f"key must come from jax.random.key(seed), and {key!r} does not.")
+    return key
+
+
 def load(
     model: Model, data: Any, sample_weight: Any, mesh: Mesh | None, chunk_size: int | None, implementation: str
 ) -> tuple[Dataset, Shards]:

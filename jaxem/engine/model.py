@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 Params = Any
 Stats = Any
+
+# The most rows that a start sees, unless the model has its own `init_rows`.
+INIT_ROWS = 8192
 
 
 @runtime_checkable
@@ -19,16 +23,8 @@ class Model(Protocol):
     The M step sees the data only through statistics that add over rows. That is all the engine needs to give any
     model chunks, shards, weights and restarts. Register the dataclass as a pytree if it holds arrays.
 
-    A model may also have any of these, which `docs/models.md` describes:
-
-    - `chart(params) -> Chart`: for acceleration, and for stopping early.
-    - `sweep(params, rows) -> (stats, bound)`: an E step that does its set-up once for all chunks.
-    - `prepare(sample, rows) -> model`: a copy that has measured the data, once for the whole fit.
-    - `runs_alone(params) -> bool`: whether a restart here would slow down others in a batch with it.
-    - `leeway(params) -> float`: how far a sound M step may lower the bound, per unit of weight.
-    - `diagnose(params, stats, n_rows) -> Health`: which components are degenerate.
-    - `nth_init(key, data, sample_weight, index)`, `init_rows`: starts of several kinds, and their sample size.
-    - `tabular`, `check_data(dataset)`, `check_params(params, dataset)`: errors before the fit.
+    A model may also have the optional hooks that `docs/models.md` lists: for acceleration, priors, approximate
+    E steps, generalised M steps and diagnosis.
     """
 
     def init(self, key: Array, data: Any, sample_weight: Float[Array, " rows"]) -> Params:
@@ -49,11 +45,30 @@ class Chart(NamedTuple):
 
     Half the squared length of `to_free(other)` should approximate the KL divergence per row between the two
     complete-data models. It is then what an M step gains, whatever the data's units. `from_free` must give valid
-    parameters, or ones whose bound is NaN.
+    parameters, or ones whose bound is NaN. Where lengths have no such meaning, set `calibrated` to False: the chart
+    then serves for acceleration and gradients, but not for stopping.
     """
 
     to_free: Callable[[Params], Any]
     from_free: Callable[[Any], Params]
+    calibrated: bool = True
+
+    @classmethod
+    def through(
+        cls, params: Params, unconstrain: Callable[[Params], Any], constrain: Callable[[Any], Params]
+    ) -> "Chart":
+        """The chart at `params` from a map onto unconstrained numbers, such as `jnp.log`, and its inverse."""
+        origin = unconstrain(params)
+        return cls(
+            # A parameter on its boundary is infinite here, and stays where it is.
+            lambda other: jax.tree.map(_difference, unconstrain(other), origin),
+            lambda free: constrain(jax.tree.map(jnp.add, origin, free)),
+            calibrated=False,
+        )
+
+
+def _difference(a: Array, b: Array) -> Array:
+    return jnp.where(jnp.isinf(a) | jnp.isinf(b), 0, a - b)
 
 
 class Health(NamedTuple):
@@ -76,6 +91,14 @@ class Health(NamedTuple):
 @dataclass(frozen=True)
 class _Static:
     value: Any
+
+
+def is_stochastic(model: Model) -> bool:
+    return getattr(model, "stochastic", False)
+
+
+def is_generalised(model: Model) -> bool:
+    return hasattr(model, "expected_log_joint")
 
 
 def freeze(model: Model) -> Any:

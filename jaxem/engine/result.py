@@ -61,8 +61,8 @@ class FitResult:
 
     Attributes:
         params: The fitted parameters, in the data's own units.
-        log_likelihood: The total over the data, of `params`.
-        lower_bound: The bound that EM raises, of `params`. For exact EM it equals `log_likelihood`.
+        log_likelihood: The total over the data, of `params`. It is NaN if the model gives only a bound or an estimate.
+        lower_bound: The bound that EM raises, of `params`. For exact EM it is `log_likelihood` plus any log prior.
         n_iter: Passes over the data. A run that reaches `max_iter` makes one more, to score its last step.
         status: A `Status`, as an integer array.
         history: (max_iter,) The bound that each pass found, then NaN. With acceleration, that of the best so far.
@@ -97,9 +97,10 @@ class FitResult:
             return f"FitResult(status={self.status!r}, ...)"
         if self.status.ndim:
             return f"FitResult(batch of shape {self.status.shape}: {_tally(self.status)})"
+        name = "lower_bound" if np.isnan(float(self.log_likelihood)) else "log_likelihood"
         return (
             f"FitResult({Status(int(self.status)).name} after {self.n_iter} passes, "
-            f"log_likelihood={self.log_likelihood:.8g}, restarts: {_tally(self.restarts.status)})\n  {self.message}"
+            f"{name}={getattr(self, name):.8g}, restarts: {_tally(self.restarts.status)})\n  {self.message}"
         )
 
 
@@ -122,6 +123,6 @@ def _explain(status: Status, health: Health | None) -> str:
         if health.flat:
             notes.append(
                 f"The data has no spread in {health.flat} direction{'s' * int(health.flat > 1)} (constant or "
-                "collinear columns), where the variance floor applies."
+                "collinear columns, or far outliers), where the variance floor applies."
             )
     return " ".join(notes)

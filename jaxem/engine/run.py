@@ -8,31 +8,34 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Model, Params, Stats
+from jaxem.engine.passes import local_sums, log_prior, maximise
 from jaxem.engine.result import Status
 from jaxem.engine.squarem import Squarem
-from jaxem.engine.steps import local_sums
-from jaxem.engine.stopping import Watch, has_settled, rounding_error, slack
-from jaxem.trees import choose, working_dtype, zeros_like
+from jaxem.engine.stopping import Drift, Watch, has_settled, rounding_error, slack
+from jaxem.trees import choose, typed_like, working_dtype, zeros_like
 
 RUNNING = -1
 
 
 class Rules(NamedTuple):
-    """What a run obeys. `weight` is the data's total."""
+    """What a run obeys. `weight` is the data's total, and `key` is None unless the E step is stochastic."""
 
     max_iter: int
     accelerate: bool
     give_up: bool
     tol: Float[Array, ""]
     weight: Float[Array, ""]
+    key: Array | None
 
 
 class Point(NamedTuple):
-    """Parameters with the result of their own E step."""
+    """Parameters with the result of their own E step, and the pass that made it."""
 
     params: Params
     stats: Stats
     bound: Float[Array, ""]
+    data_bound: Float[Array, ""]
+    pass_index: Int[Array, ""]
 
 
 class Run(NamedTuple):
@@ -46,6 +49,7 @@ class Run(NamedTuple):
         regularised: Whether a floor or a regulariser acted in the last pass.
     """
 
+    number: Int[Array, ""]
     params: Params
     kept: Point
     peak: Float[Array, ""]
@@ -54,20 +58,24 @@ class Run(NamedTuple):
     passes: Int[Array, ""]
     status: Int[Array, ""]
     watch: Watch
+    drift: Drift | None
     squarem: Squarem | None
 
 
-def begin(params: Params, stats_like: Stats, rules: Rules) -> Run:
+def begin(number: Array, params: Params, stats_like: Stats, rules: Rules) -> Run:
     lowest, zero = jnp.array(-jnp.inf, working_dtype()), jnp.int32(0)
+    unknown = jnp.full_like(lowest, jnp.nan)
     return Run(
+        number=number,
         params=params,
-        kept=Point(params, zeros_like(stats_like), jnp.full_like(lowest, jnp.nan)),
+        kept=Point(params, zeros_like(stats_like), unknown, unknown, zero),
         peak=lowest,
         crest=lowest,
         regularised=jnp.asarray(False),
         passes=zero,
         status=jnp.int32(RUNNING),
         watch=Watch(lowest, lowest, zero, jnp.zeros_like(lowest)),
+        drift=None if rules.key is None else Drift.start(params, zero),
         squarem=Squarem.start(params) if rules.accelerate else None,
     )
 
@@ -75,14 +83,16 @@ def begin(params: Params, stats_like: Stats, rules: Rules) -> Run:
 def advance(model: Model, rows: Rows, rules: Rules, run: Run) -> tuple[Run, Float[Array, ""]]:
     """One pass over the rows. Returns the new state and the pass's entry in the history."""
     params, index = run.params, run.passes
-    stats, bound = rows.add_shards(local_sums(model, params, rows))
-    stepped = _typed_like(params, model.m_step(params, stats))
+    key = None if rules.key is None else jax.random.fold_in(jax.random.fold_in(rules.key, run.number), index)
+    stats, data_bound = rows.add_shards(local_sums(model, params, rows, key))
+    bound = data_bound + log_prior(model, params)
+    stepped = typed_like(params, maximise(model, params, stats, rows))
 
     # An extrapolation is only tried. Whatever is kept or judged came out of an M step, so it obeys the constraints.
     plain = jnp.asarray(True) if run.squarem is None else ~run.squarem.on_trial
     sound = jnp.isfinite(bound) & ~_any(jax.tree.map(jnp.isnan, params))
     rounding, allowed = rounding_error(bound, rules.weight), slack(bound, rules.weight)
-    leeway = model.leeway(params) if hasattr(model, "leeway") else 0.0
+    leeway = model.leeway(params) if hasattr(model, "leeway") else 0.0 if key is None else jnp.inf
     faulty = plain & sound & (run.crest - bound > allowed + leeway * rules.weight)
     usable = plain & sound & ~faulty
     # Where a regulariser pulls the bound down, the run follows it, since the higher points were not regularised.
@@ -91,18 +101,19 @@ def advance(model: Model, rows: Rows, rules: Rules, run: Run) -> tuple[Run, Floa
     accepted = ~plain & sound & (shortfall <= allowed)
 
     chart = model.chart(params) if hasattr(model, "chart") else None
-    if chart is None:
+    if chart is None or not chart.calibrated:
         settled = ~_any(jax.tree.map(jnp.not_equal, params, stepped))
     else:
         settled = has_settled(chart.to_free(stepped), rules.tol)
     fall = jnp.where(fell, run.crest - bound, 0)
     watch = choose(usable, run.watch.see(bound, fall, rules.tol, rules.weight, index), run.watch)
-    converged = usable & (rules.tol > 0) & (settled | watch.has_stalled(index))
+    drift, stalled = (None, watch.has_stalled(index)) if run.drift is None else run.drift.see(params, stepped, index)
+    converged = usable & (rules.tol > 0) & (settled | stalled)
 
     # Where bounds differ by rounding alone, the later parameters are the more accurate.
     textbook = (rules.tol == 0) & (not rules.accelerate)
     keep = usable & ((shortfall <= rounding) | fell | settled | textbook)
-    kept = choose(keep, Point(params, stats, bound), run.kept)
+    kept = choose(keep, Point(params, stats, bound, data_bound, index), run.kept)
     peak = jnp.where(usable & (fell | (shortfall < 0)), bound, run.peak)
     crest = jnp.where(accepted | fell | (usable & (bound > run.crest)), bound, run.crest)
 
@@ -118,13 +129,11 @@ def advance(model: Model, rows: Rows, rules: Rules, run: Run) -> tuple[Run, Floa
     squarem, following, entry = None, stepped, bound
     if run.squarem is not None and chart is not None:
         squarem, following = run.squarem.advance(chart, params, stepped, accepted, index + 1 < rules.max_iter)
-        following, entry = _typed_like(params, following), jnp.where(plain & ~usable, bound, kept.bound)
-    return Run(following, kept, peak, crest, jnp.isinf(leeway), index + 1, status, watch, squarem), entry
+        following, entry = typed_like(params, following), jnp.where(plain & ~usable, bound, kept.bound)
+    return Run(
+        run.number, following, kept, peak, crest, jnp.isinf(leeway), index + 1, status, watch, drift, squarem
+    ), entry
 
 
 def _any(flags: object) -> Array:
     return jnp.asarray([leaf.any() for leaf in jax.tree.leaves(flags)]).any()
-
-
-def _typed_like(params: Params, other: Params) -> Params:
-    return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), params, other)

@@ -7,14 +7,17 @@ its M step gains next to nothing, or when the bound has stood still for a long t
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxem.trees import inner
+from jaxem.trees import choose, divide_or, inner, working_dtype
 
 # Steps that each gain this share of tol add up to less than tol, unless EM's rate is above 0.9999.
 _GAIN_SHARE = 1e-4
 # The bound must stand still for this many passes, or for a third of the run if that is longer.
 _PATIENCE = 20
+# A parameter has a trend if its squared move is this many times that of a random walk: three standard deviations.
+_TREND = 9
 # A fall counts as jitter up to this many times the slack, and fades by this factor with each pass.
 _MOST_JITTER, _FADING = 4, 0.9
 
@@ -57,4 +60,32 @@ class Watch(NamedTuple):
         return Watch(high, low, jnp.where(moved, index, self.since), jitter)
 
     def has_stalled(self, index: Array) -> Bool[Array, ""]:
-        return index - self.since >= jnp.maximum(_PATIENCE, index // 3)
+        return _long_enough(self.since, index)
+
+
+class Drift(NamedTuple):
+    """For a Monte Carlo E step: how far each parameter has moved since the pass `since`, and its squared steps.
+
+    Noise hides any small trend in the bound, and the parameters never stop moving. But once they only wander about
+    the optimum, they get less far in a stretch of passes than a random walk with the same steps would.
+    """
+
+    net: Float[Array, " parameters"]
+    squares: Float[Array, " parameters"]
+    since: Int[Array, ""]
+
+    @classmethod
+    def start(cls, params: Any, index: Array) -> "Drift":
+        zeros = jnp.zeros_like(ravel_pytree(params)[0], working_dtype())
+        return cls(zeros, zeros, index)
+
+    def see(self, params: Any, stepped: Any, index: Array) -> tuple["Drift", Bool[Array, ""]]:
+        """The new state, and whether a whole stretch has just ended without a trend."""
+        step = ravel_pytree(stepped)[0] - ravel_pytree(params)[0]
+        drift = Drift(self.net + step, self.squares + step * step, self.since)
+        reach, ended = divide_or(jnp.square(drift.net), drift.squares, 0), _long_enough(self.since, index)
+        return choose(ended, Drift.start(params, index), drift), ended & (reach.mean() < 1) & (reach.max() < _TREND)
+
+
+def _long_enough(since: Array, index: Array) -> Bool[Array, ""]:
+    return index - since >= jnp.maximum(_PATIENCE, index // 3)

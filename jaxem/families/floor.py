@@ -29,7 +29,7 @@ _MOST_SHARE = 0.1
 # The grid is read from this many sorted rows.
 _GRID_ROWS = 512
 # A constant column has no scale to go by. All components get the same variance, so the clusters do not depend on it.
-_CONSTANT_VARIANCE = 1e-6
+CONSTANT_VARIANCE = 1e-6
 # The ridge, as a share of the column's total variance. The same for all components, it favours none of them.
 _RIDGE = 1e-4
 # But it widens no component's own variance by more than this share.
@@ -72,10 +72,11 @@ def measure_grid(sample: Array, rows: Rows) -> Float[Array, " dims"]:
     step = smallest(jnp.diff(ordered, axis=0))
     if len(sample) > _GRID_ROWS:
         # Rare values lie at the ends, where a few rows can miss them or catch only one of a cluster.
-        def from_ends(x: Array) -> Array:
-            return jnp.minimum(smallest(jnp.abs(table(x) - ordered[0])), smallest(jnp.abs(table(x) - ordered[-1])))
+        def narrow(step: Array, x: Array, weights: Array) -> Array:
+            ends = (jnp.where(weights[:, None] > 0, jnp.abs(table(x) - ordered[end]), 0) for end in (0, -1))
+            return jnp.minimum(step, jnp.minimum(*map(smallest, ends)))
 
-        step = jnp.minimum(step, rows.least(from_ends, 4 * step.nbytes))
+        step = rows.join_shards(rows.fold(narrow, step, 4 * step.nbytes)[None]).min(0)
     return jnp.where(jnp.isfinite(step), step, 0)
 
 
@@ -106,7 +107,7 @@ def find_floor(
     if structure.isotropic:  # One finely measured column is enough to tell a component's one variance.
         rounded = jnp.where(total > resolution, rounded, jnp.inf).min() / len(total)
     least = jnp.maximum(structure.over_columns(jnp.maximum(_LEAST_SHARE * total, noise)), rounded)
-    for_constant = structure.over_columns(jnp.maximum(_CONSTANT_VARIANCE, 4 * resolution))
+    for_constant = structure.over_columns(jnp.maximum(CONSTANT_VARIANCE, 4 * resolution))
     return Floor(jnp.where(varies, jnp.maximum(least, 16 * limits.tiny), for_constant), total, ~varies)
 
 

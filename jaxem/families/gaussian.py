@@ -13,16 +13,18 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxem.data.checks import check_spread
-from jaxem.data.convert import Dataset, as_floats
+from jaxem.data.convert import Dataset, Labelled, as_floats
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Health
 from jaxem.families import floor
 from jaxem.families.covariance import STRUCTURES, Structure
-from jaxem.families.family import PerComponent, say
+from jaxem.families.family import EMPTY_ROWS, Family, PerComponent, Responsibilities, Table, say
+from jaxem.families.priors import NormalInverseWishart
 from jaxem.kernels import gaussian as kernel
 from jaxem.kernels.frame import Gaussians
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, sandwich, symmetric, times, with_diagonal
-from jaxem.kernels.precision import matmul
+from jaxem.kernels.precision import einsum, matmul
+from jaxem.kernels.xla import centred
 from jaxem.trees import divide_or, is_traced, one_hot, per_row
 
 T = TypeVar("T")
@@ -53,7 +55,7 @@ class GaussianStats(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Gaussian:
+class Gaussian(Family):
     """Normal components.
 
     Args:
@@ -68,6 +70,9 @@ class Gaussian:
     _: KW_ONLY
     reg_covar: float | None = None
     grid: Float[Array, " dims"] | None = field(default=None, repr=False)
+    # A mixture sets these from its own arguments.
+    _prior: NormalInverseWishart | None = field(default=None, repr=False)
+    _fixed: tuple[str, ...] = field(default=(), repr=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
         if not isinstance(self.covariance, str) or self.covariance not in STRUCTURES:
@@ -81,10 +86,31 @@ class Gaussian:
     def structure(self) -> Structure:
         return STRUCTURES[self.covariance]
 
-    def prepare(self, sample: Array, rows: Rows) -> "Gaussian":
-        if self.grid is not None or self.reg_covar is not None:
-            return self
-        return replace(self, grid=floor.measure_grid(sample, rows))
+    def constrained(self, fixed: tuple[str, ...], prior: NormalInverseWishart | None) -> "Gaussian":
+        if unknown := set(fixed) - set(GaussianParams._fields):
+            raise ValueError(f'fixed may name "weights", "means" and "covariances", but not {sorted(unknown)}.')
+        return replace(self, _fixed=fixed, _prior=self._prior or prior)
+
+    def prepare(self, sample: Array | None, rows: Rows, n_components: int) -> "Gaussian":
+        grid = self.grid
+        if sample is not None and grid is None and self.reg_covar is None:
+            grid = floor.measure_grid(sample, rows)
+        return replace(self, grid=grid, _prior=self._prior and self._prior.completed(rows, n_components))
+
+    def log_prob(self, params: GaussianParams, x: Table) -> Float[Array, "rows components"]:
+        return centred.logits(Gaussians(jnp.zeros(len(params.means)), params.means, self._stack(params)).centred(), x).T
+
+    def statistics(self, params: GaussianParams, x: Table, resp: Responsibilities) -> GaussianStats:
+        offsets = x - params.means[:, None]
+        weighted = resp.T[:, :, None] * offsets
+        second = einsum("kni,knj->kij", weighted, offsets) if self.structure.correlated else (weighted * offsets).sum(1)
+        return GaussianStats(weighted.sum(1), self.structure.over_components(second))
+
+    def log_prior(self, params: GaussianParams) -> Array | float:
+        return 0.0 if self._prior is None else self._prior.log_prob(self.structure, params.means, self._stack(params))
+
+    def init(self, x: Table, resp: Responsibilities) -> GaussianParams:
+        return self.start(x, resp.sum(1), resp.argmax(1), resp.shape[1])
 
     def start(self, x: Float[Array, "rows dims"], weights: Array, labels: Array, n_components: int) -> GaussianParams:
         """Each part's mean and covariance, the latter drawn towards the pooled variances where rows are few."""
@@ -114,11 +140,15 @@ class Gaussian:
     def sweep(
         self, params: GaussianParams, log_weights: PerComponent, rows: Rows
     ) -> tuple[PerComponent, GaussianStats, Array]:
+        if isinstance(rows.data, Labelled):
+            return super().sweep(params, log_weights, rows)
         total = kernel.moments(Gaussians(log_weights, params.means, self._stack(params)), rows)
         assert total.second is not None
         return total.mass, GaussianStats(total.first, total.second), total.log_likelihood
 
     def scores(self, params: GaussianParams, log_weights: PerComponent, rows: Rows, reduce: Callable[[Array], T]) -> T:
+        if isinstance(rows.data, Labelled):
+            return super().scores(params, log_weights, rows, reduce)
         return kernel.scores(Gaussians(log_weights, params.means, self._stack(params)), rows, reduce)
 
     def runs_alone(self, params: GaussianParams, log_weights: PerComponent) -> Array:
@@ -128,7 +158,9 @@ class Gaussian:
     def m_step(self, params: GaussianParams, mass: PerComponent, stats: GaussianStats) -> GaussianParams:
         """Each component's weighted mean and covariance, floored. An empty component keeps its own."""
         means, stack, limits = self._estimate(params, mass, stats)
-        live = self.structure.over_components(mass) > 0
+        if "covariances" in self._fixed:
+            return GaussianParams(means, params.covariances)
+        live = (self.structure.over_components(mass) > 0) | (self._prior is not None)
         if self.reg_covar is None:
             stack = floor.apply_floor(stack, limits)
         else:
@@ -185,11 +217,12 @@ class Gaussian:
         counts = floor.null_directions(jnp.concatenate([stack, whole]), least)
 
         rows = shares * n_rows
-        empty = rows < 0.01
+        empty = rows < EMPTY_ROWS
         null = jnp.broadcast_to(counts[:-1], mass.shape)
         # Clusters far apart can make the whole look flat where none of them is.
         flat = jnp.minimum(counts[-1], jnp.where(empty, dims, null).min())
-        too_few = rows < jnp.minimum(structure.fewest_rows(dims - null), n_rows - 0.5)
+        needs_rows = self._prior is None and "covariances" not in self._fixed
+        too_few = needs_rows & (rows < jnp.minimum(structure.fewest_rows(dims - null), n_rows - 0.5))
         return Health(jnp.where(empty, 0, null - flat), ~empty & ((null == dims) | too_few), empty, flat)
 
     def sample(self, params: GaussianParams, key: Array, labels: Int[Array, " rows"]) -> Float[Array, "rows dims"]:
@@ -203,10 +236,14 @@ class Gaussian:
 
     def n_parameters(self, params: GaussianParams) -> int:
         components, dims = np.shape(params.means)
-        return components * dims + self.structure.n_parameters(components, dims)
+        counts = {"means": components * dims, "covariances": self.structure.n_parameters(components, dims)}
+        return sum(count for name, count in counts.items() if name not in self._fixed)
 
     def check_data(self, dataset: Dataset) -> None:
-        check_spread(*dataset)
+        if self._prior is not None:
+            self._prior.checked(self.structure, dataset.data.size // dataset.n_rows)
+        if not is_traced(dataset):
+            check_spread(*dataset)
 
     def check_params(self, params: GaussianParams, n_components: int, dims: int | None) -> GaussianParams:
         if not isinstance(params, GaussianParams):
@@ -232,11 +269,20 @@ class Gaussian:
         return with_diagonal(stack, variances if self.reg_covar is None else variances + self.reg_covar)
 
     def _estimate(self, params: GaussianParams, mass: Array, stats: GaussianStats) -> tuple[Array, Stack, floor.Floor]:
-        """The maximum-likelihood means and covariances, and the floor that suits them."""
-        structure, shares = self.structure, mass / mass.sum()
-        shift = divide_or(stats.first, mass[:, None], 0)
-        scatter = symmetric(stats.second - outer(stats.first, shift, stats.second))
-        stack = divide_or(scatter, per_row(structure.over_components(mass), scatter), 0)
+        """The best means and covariances, given any fixed ones and the prior; and the floor that suits them."""
+        structure, shares, prior = self.structure, mass / mass.sum(), self._prior
+        first, second = stats
+        if prior is not None:  # The prior on a mean acts as `strength` rows at its own mean.
+            extra_scatter, extra_count = prior.extra_scatter(structure)
+            offsets = prior.mean - params.means
+            mass, first = mass + prior.strength, first + prior.strength * offsets
+            second = second + prior.strength * outer(offsets, offsets, second)
+        shift = jnp.zeros_like(first) if "means" in self._fixed else divide_or(first, mass[:, None], 0)
+        scatter, count = symmetric(second - outer(first, shift, second)), structure.over_components(mass)
+        if prior is not None:  # Those rows count as one for each mean, whatever their strength.
+            scatter = scatter + extra_scatter
+            count = structure.over_components(mass - prior.strength + 1) + extra_count
+        stack = self._stack(params) if "covariances" in self._fixed else divide_or(scatter, per_row(count, scatter), 0)
         means, variances = params.means + shift, diagonal(stack)
         before = floor.Before(params.means, diagonal(self._stack(params)))
         return (

@@ -58,11 +58,16 @@ class Expansion(NamedTuple):
     shared_precision: Float[Array, "dims dims"] | None
     cancels: Bool[Array, ""]
 
-    def about_means(self, log_likelihood: Array, mass: Array, first: Array, second: Stack) -> Moments:
-        """Moves moments from the frame's origin to each mean, and back into the data's units."""
+    def about_means(self, log_likelihood: Array, mass: Array, first: Array, second: Stack) -> tuple[Moments, Array]:
+        """Moves moments from the frame's origin to each mean, and back into the data's units.
+
+        Also returns the size of the terms behind each variance, which its rounding error is proportional to.
+        """
+        size = times(jnp.square(self.frame.root), diagonal(second))
         about_mean = first - mass[:, None] * self.means
         second = second - outer(first, self.means, second) - outer(self.means, about_mean, second)
-        return Moments(log_likelihood, mass, times(self.frame.root, about_mean), sandwich(self.frame.root, second))
+        first, second = times(self.frame.root, about_mean), sandwich(self.frame.root, second)
+        return Moments(log_likelihood, mass, first, second), size
 
 
 def common_frame(gaussians: Gaussians, pool: Callable[[Any], Any] = lambda own: own) -> Frame:

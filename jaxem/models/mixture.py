@@ -1,29 +1,35 @@
 """A finite mixture of any family."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxem.data.checks import check_distinct, check_finite
-from jaxem.data.convert import Dataset, as_dataset, as_floats
+from jaxem.data.checks import check_distinct
+from jaxem.data.convert import Dataset, Labelled, as_floats
 from jaxem.data.rows import Rows
-from jaxem.data.shards import Shards, place
 from jaxem.engine.inputs import check_count
-from jaxem.engine.model import Chart, Health, Params, Stats, freeze, thaw
+from jaxem.engine.model import INIT_ROWS, Chart, Health, Params, Stats, freeze, thaw
 from jaxem.families.family import Family, say
-from jaxem.models.starts import partition
-from jaxem.trees import divide_or, first_largest, is_traced, one_hot, working_dtype
+from jaxem.families.priors import Dirichlet, Prior
+from jaxem.models import labels as known
+from jaxem.models.finite import FiniteLatent, Logits
+from jaxem.models.starts import farthest_rows, partition
+from jaxem.trees import divide_or, is_traced, one_hot, per_row, working_dtype
+
+T = TypeVar("T")
 
 # A component with less than this share of the mass is empty: its statistics may have underflowed.
 _EMPTY_SHARE = 1e-14
 # A start sees at least this many rows for each component.
 _ROWS_PER_COMPONENT = 16
+# It also sees this many of the farthest rows.
+_OUTLIERS = 16
 
 
 class MixtureParams(NamedTuple):
@@ -42,14 +48,16 @@ class MixtureStats(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Mixture:
+class Mixture(FiniteLatent):
     """p(x) = Σ_k π_k p(x | θ_k).
 
-    The methods that take `data` accept what `fit` does, work through it in chunks, and can be used inside `jit`.
+    Its data is one table, or a `Labelled` table if some rows' components are known.
 
     Args:
         family: The distribution of each component, such as `Gaussian("full")`.
         n_components: K.
+        prior: A `Prior`, for a maximum a posteriori fit.
+        fixed: The names of fields, such as "weights" or "means", that keep their values from `init`.
 
     Example:
         >>> import jaxem
@@ -61,6 +69,12 @@ class Mixture:
 
     family: Family
     n_components: int = field(metadata={"static": True})
+    _: KW_ONLY
+    prior: Prior | None = None
+    fixed: tuple[str, ...] = field(default=(), metadata={"static": True})
+    # What `prepare` has measured, for the starts.
+    _classes: known.Classes | None = field(default=None, repr=False)
+    _outliers: tuple[Array, Array] | None = field(default=None, repr=False)
 
     tabular: ClassVar[bool] = True
 
@@ -68,18 +82,9 @@ class Mixture:
         check_count("n_components", self.n_components)
         if isinstance(self.family, str | type):
             raise TypeError(f'family must be an object such as jaxem.Gaussian("full"), not {self.family!r}.')
-
-    def posterior(self, params: MixtureParams, data: Any) -> Float[Array, "rows components"]:
-        """(N, K) The probability of each component, given each row."""
-        return self._score(_posterior, params, data)
-
-    def predict(self, params: MixtureParams, data: Any) -> Int[Array, " rows"]:
-        """(N,) The most probable component of each row. Inside `jit`, a row that cannot be scored gets -1."""
-        return self._score(_label, params, data)
-
-    def log_prob(self, params: MixtureParams, data: Any) -> Float[Array, " rows"]:
-        """(N,) ln p(x) of each row."""
-        return self._score(_log_prob, params, data)
+        if isinstance(self.prior, str | bool):
+            raise TypeError(f"prior must be a jaxem.Prior, such as jaxem.Prior() for a weak one, not {self.prior!r}.")
+        object.__setattr__(self, "fixed", (self.fixed,) if isinstance(self.fixed, str) else tuple(self.fixed))
 
     def sample(self, params: MixtureParams, key: Array, n: int) -> tuple[Any, Int[Array, " n"]]:
         """n independent rows (n, D), and the component (n,) that each came from."""
@@ -87,69 +92,117 @@ class Mixture:
 
     def n_parameters(self, params: MixtureParams) -> int:
         """The number of free parameters, as BIC counts them."""
-        return self.n_components - 1 + self.family.n_parameters(params.components)
+        return (0 if "weights" in self.fixed else self.n_components - 1) + self._family.n_parameters(params.components)
 
-    def init(self, key: Array, data: Array, sample_weight: Array) -> MixtureParams:
+    def init(self, key: Array, data: Any, sample_weight: Array) -> MixtureParams:
         return self.nth_init(key, data, sample_weight, 0)
 
-    def e_step(self, params: MixtureParams, data: Array, sample_weight: Array) -> tuple[MixtureStats, Array]:
+    def e_step(self, params: MixtureParams, data: Any, sample_weight: Array) -> tuple[MixtureStats, Array]:
         return self.sweep(params, Rows(*jax.tree.map(jnp.asarray, (data, sample_weight))))
 
     def m_step(self, params: MixtureParams, stats: MixtureStats) -> MixtureParams:
         mass = _without_traces(stats.mass)
-        return MixtureParams(mass / mass.sum(), self.family.m_step(params.components, mass, stats.components))
 
-    # The engine's optional hooks follow. `Model` says what each is for.
+        def unless_empty(new: Array, old: Array) -> Array:
+            own = new.shape[:1] == mass.shape
+            return jnp.where(per_row(mass == 0, new) & ~jnp.isfinite(new), old, new) if own else new
+
+        components = jax.tree.map(
+            unless_empty, self._family.m_step(params.components, mass, stats.components), params.components
+        )
+        counts = mass if self._weights_prior is None else mass + self._weights_prior.extra_mass()
+        return self.hold(MixtureParams(counts / counts.sum(), components), params)
+
+    # The engine's optional hooks follow. `docs/models.md` says what each is for.
 
     @property
     def init_rows(self) -> int:
-        return _ROWS_PER_COMPONENT * self.n_components
+        return max(INIT_ROWS, _ROWS_PER_COMPONENT * self.n_components)
 
-    def prepare(self, sample: Array, rows: Rows) -> "Mixture":
-        return replace(self, family=self.family.prepare(sample, rows))
+    def prepare(self, sample: Any, rows: Rows) -> "Mixture":
+        table = replace(rows, data=known.table(rows.data))
+        family = self._family.prepare(known.table(sample), table, self.n_components)
+        if sample is None:
+            return replace(self, family=family)
+        x = known.table(sample)
+        outliers = farthest_rows(x, table, _OUTLIERS) if rows.capacity > len(x) >= self.init_rows else None
+        return replace(self, family=family, _classes=known.measure(rows, self.n_components), _outliers=outliers)
 
-    def nth_init(self, key: Array, data: Array, sample_weight: Array, index: Array | int) -> MixtureParams:
-        x = jnp.asarray(data, working_dtype()).reshape(len(data), -1)
+    def nth_init(self, key: Array, data: Any, sample_weight: Array, index: Array | int) -> MixtureParams:
+        if self.fixed:
+            raise ValueError(f"fixed={self.fixed} keeps values from the start, so fit needs init.")
+        x = jnp.asarray(known.table(data), working_dtype()).reshape(len(sample_weight), -1)
+        pinned = data.labels if isinstance(data, Labelled) else None
+        if self._outliers is not None:
+            x, sample_weight = map(jnp.concatenate, zip((x, sample_weight), self._outliers, strict=True))
+            pinned = None if pinned is None else jnp.pad(pinned.astype(x.dtype), (0, _OUTLIERS), constant_values=-1)
         weights = sample_weight * ((sample_weight > 0).sum() / sample_weight.sum())
         labels = partition(key, x, weights, self.n_components, index)
+        if pinned is not None:
+            classes = self._classes or known.measure(Rows(Labelled(x, pinned), weights), self.n_components)
+            labels = known.align(labels, Labelled(x, pinned), weights, classes)
         # One more row each gives an empty part a chance.
         mass = 1 + one_hot(labels, weights, self.n_components).sum(1)
-        return MixtureParams(mass / mass.sum(), self.family.start(x, weights, labels, self.n_components))
+        return MixtureParams(mass / mass.sum(), self._family.start(x, weights, labels, self.n_components))
 
     def sweep(self, params: MixtureParams, rows: Rows) -> tuple[MixtureStats, Array]:
-        mass, stats, log_likelihood = self.family.sweep(params.components, _log(params.weights), rows)
+        mass, stats, log_likelihood = self._family.sweep(params.components, _log(params.weights), rows)
         return MixtureStats(mass, stats), log_likelihood
 
-    def chart(self, params: MixtureParams) -> Chart:
-        scale, components = jnp.sqrt(say(params.weights)), self.family.chart(params.components, params.weights)
+    def scores(self, params: MixtureParams, rows: Rows, reduce: Callable[[Logits], T]) -> T:
+        return self._family.scores(params.components, _log(params.weights), rows, reduce)
 
-        def to_free(other: MixtureParams) -> tuple[Array, Any]:
-            ratio = divide_or(other.weights, params.weights, 1)
-            return scale * jnp.log(jnp.where(ratio > 0, ratio, 1)), components.to_free(other.components)
+    def log_prior(self, params: MixtureParams) -> Array | float:
+        on_weights = 0.0 if self._weights_prior is None else self._weights_prior.log_prob(params.weights)
+        return on_weights + self._family.log_prior(params.components)
 
-        def from_free(free: tuple[Array, Any]) -> MixtureParams:
-            weights = params.weights * jnp.exp(free[0] / scale)
-            return MixtureParams(weights / weights.sum(), components.from_free(free[1]))
+    def hold(self, params: MixtureParams, source: MixtureParams) -> MixtureParams:
+        """`params`, with the fixed fields of `source`."""
+        held = {name: getattr(source.components, name) for name in self.fixed if name != "weights"}
+        components = params.components._replace(**held) if held else params.components
+        return MixtureParams(source.weights if "weights" in self.fixed else params.weights, components)
 
-        return Chart(to_free, from_free)
+    @property
+    def chart(self) -> Callable[[MixtureParams], Chart]:
+        """A mixture has this hook only if its family does."""
+        family_chart = self._family.chart  # type: ignore[attr-defined]
+
+        def chart(params: MixtureParams) -> Chart:
+            scale, components = jnp.sqrt(say(params.weights)), family_chart(params.components, params.weights)
+
+            def to_free(other: MixtureParams) -> tuple[Array, Any]:
+                ratio = divide_or(other.weights, params.weights, 1)
+                return scale * jnp.log(jnp.where(ratio > 0, ratio, 1)), components.to_free(other.components)
+
+            def from_free(free: tuple[Array, Any]) -> MixtureParams:
+                weights = params.weights * jnp.exp(free[0] / scale)
+                return self.hold(MixtureParams(weights / weights.sum(), components.from_free(free[1])), params)
+
+            return Chart(to_free, from_free, components.calibrated)
+
+        return chart
 
     def runs_alone(self, params: MixtureParams) -> Array:
-        return self.family.runs_alone(params.components, _log(params.weights))
+        return self._family.runs_alone(params.components, _log(params.weights))
 
     def leeway(self, params: MixtureParams) -> Array | float:
-        return self.family.leeway(params.components, params.weights)
+        return self._family.leeway(params.components, params.weights)
 
     def diagnose(self, params: MixtureParams, stats: MixtureStats, n_rows: Array) -> Health:
-        return self.family.diagnose(params.components, _without_traces(stats.mass), stats.components, n_rows)
+        return self._family.diagnose(params.components, _without_traces(stats.mass), stats.components, n_rows)
 
     def check_data(self, dataset: Dataset) -> None:
         if dataset.n_rows < self.n_components:
             raise ValueError(
                 f"The data has {dataset.n_rows} rows, so fewer distinct rows than the {self.n_components} components."
             )
+        table = dataset._replace(data=known.table(dataset.data))
+        if self._weights_prior is not None:
+            self._weights_prior.checked(self.n_components)
         if not is_traced(dataset):
-            check_distinct(dataset.data, dataset.weights, self.n_components)
-            self.family.check_data(dataset)
+            known.check(dataset, self.n_components)
+            check_distinct(table.data, table.weights, self.n_components)
+        self._family.check_data(table)
 
     def check_params(self, params: MixtureParams, dataset: Dataset | None = None) -> MixtureParams:
         if not isinstance(params, MixtureParams):
@@ -159,15 +212,22 @@ class Mixture:
             raise ValueError(f"weights must have shape ({self.n_components},), not {weights.shape}.")
         if not is_traced(weights) and (np.min(seen := np.asarray(weights)) < 0 or abs(seen.sum() - 1) > 1e-3):
             raise ValueError(f"weights must be zero or more and add up to 1, which {seen} do not.")
-        dims = None if dataset is None else dataset.data.size // dataset.n_rows
-        return MixtureParams(weights, self.family.check_params(params.components, self.n_components, dims))
+        dims = None if dataset is None else known.table(dataset.data).size // dataset.n_rows
+        return MixtureParams(weights, self._family.check_params(params.components, self.n_components, dims))
 
-    def _score(self, reduce: Callable[[Array], Array], params: MixtureParams, data: Any) -> Array:
-        dataset = as_dataset(data, table=True)
-        scores, sound = _score(reduce, freeze(self), self.check_params(params, dataset), place(dataset))
-        if not is_traced(sound) and not np.all(np.asarray(sound)):
-            check_finite(*dataset)
-        return scores
+    @property
+    def _family(self) -> Family:
+        """The family, told of its share of `fixed` and `prior`."""
+        if Family not in type(self.family).__mro__:
+            raise TypeError(f"family must subclass jaxem.Family, which {type(self.family).__name__} does not.")
+        if not isinstance(self.prior, Prior | None):
+            raise TypeError(f"prior must be a jaxem.Prior(weights, components), not a {type(self.prior).__name__}.")
+        fixed = tuple(name for name in self.fixed if name != "weights")
+        return self.family.constrained(fixed, self.prior and self.prior.components)
+
+    @property
+    def _weights_prior(self) -> Dirichlet | None:
+        return getattr(self.prior, "weights", None)
 
 
 def _without_traces(mass: Array) -> Array:
@@ -177,32 +237,6 @@ def _without_traces(mass: Array) -> Array:
 def _log(weights: Array) -> Array:
     """The logarithm, with a gradient of zero and not NaN at a weight of zero."""
     return jnp.where(weights == 0, -jnp.inf, jnp.log(jnp.where(weights == 0, 1, weights)))
-
-
-def _posterior(logits: Array) -> Array:
-    return jax.nn.softmax(logits, axis=0).T
-
-
-def _label(logits: Array) -> Array:
-    return jnp.where(jnp.isfinite(logits.max(0)), first_largest(logits), -1)
-
-
-def _log_prob(logits: Array) -> Array:
-    return jax.nn.logsumexp(logits, axis=0)
-
-
-@partial(jax.jit, static_argnums=0)
-def _score(reduce: Callable[[Array], Array], frozen: Any, params: MixtureParams, shards: Shards) -> tuple[Array, Array]:
-    """The scores, and for each device whether all its rows could be scored."""
-
-    def on_device(rows: Rows, frozen: Any, params: MixtureParams) -> tuple[Array, Array]:
-        def with_check(logits: Array) -> tuple[Array, Array]:
-            return reduce(logits), jnp.isfinite(logits.max(0))
-
-        scores, sound = thaw(frozen).family.scores(params.components, _log(params.weights), rows, with_check)
-        return scores, sound.all()[None]
-
-    return shards.run(on_device, frozen, params, per_row=True)
 
 
 @partial(jax.jit, static_argnums=3)

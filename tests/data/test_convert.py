@@ -90,6 +90,7 @@ BAD_DATA = {
     "three axes": (X[None], r"shape \(N, D\)"),
     "fewer rows than K": (X[:2], "2 rows"),
     "fewer distinct rows than K": (np.tile(X[:2], (50_000, 1)), "2 distinct rows"),
+    "a tuple of columns": (tuple(X.T), "not a tuple of arrays"),
     "a path": ("data.csv", "must be an array"),
 }
 

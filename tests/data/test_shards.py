@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxem
-from tests.support import KEY, assert_close, blobs, mixture, start_near
+from tests.support import KEY, TEXTBOOK, assert_close, blobs, mixture, start_near
 
 X, _, CENTRES = blobs(30_001)
 MODEL, START = mixture(), start_near(CENTRES)
@@ -18,8 +18,11 @@ def cpu_mesh(*shape, kind=AxisType.Explicit):
 
 @pytest.mark.parametrize(("devices", "kind"), [(1, AxisType.Explicit), (2, AxisType.Auto), (8, AxisType.Explicit)])
 def test_any_number_of_devices_gives_the_same_fit(devices, kind):
-    alone, spread = (jaxem.fit(MODEL, X, key=KEY, mesh=mesh) for mesh in (None, cpu_mesh(devices, kind=kind)))
-    assert_close(spread.params, alone.params, 2e-4)
+    alone, spread = (
+        jaxem.fit(MODEL, X, key=KEY, mesh=mesh, max_iter=40, **TEXTBOOK)
+        for mesh in (None, cpu_mesh(devices, kind=kind))
+    )
+    assert_close(spread.params, alone.params, 5e-5)
     assert_close(spread.restarts.lower_bound[:3], alone.restarts.lower_bound[:3], 1e-6)
     assert (MODEL.predict(spread.params, jax.device_put(X, jax.devices()[0])) >= 0).all()
 

@@ -1,6 +1,6 @@
-"""The centred form: y = whiten (x − mean) for every component, which no scale or offset can make cancel.
+"""The centred form: x − mean for every component, which no scale or offset can make cancel.
 
-The moments are those of y. Their second is near the identity, so rounding costs narrow directions no more than wide.
+The moments are taken before whitening, which would spread one far entry of a row over all its columns.
 """
 
 import jax.numpy as jnp
@@ -24,41 +24,39 @@ def row_bytes(form: Centred) -> int:
 
 
 def logits(form: Centred, chunk: Array) -> Float[Array, "components rows"]:
-    y, layout = _whitened(form, chunk)
-    return _logits(form, y, layout)
+    return _logits(form, *_offsets(form, chunk))
 
 
 def moments(form: Centred, chunk: Array, weights: Float[Array, " rows"]) -> Moments:
     """A `whiten` that all components share gives one second moment for all."""
-    y, layout = _whitened(form, chunk)
-    resp, log_likelihood = _BY_COMPONENT.softmax(materialise(_logits(form, y, layout)), weights)
-    weighted = y * jnp.expand_dims(resp, 1 + layout.across)
+    offsets, layout = _offsets(form, chunk)
+    resp, log_likelihood = _BY_COMPONENT.softmax(materialise(_logits(form, offsets, layout)), weights)
+    weighted = offsets * jnp.expand_dims(resp, 1 + layout.across)
     if form.whiten.ndim == 2:
-        second = (weighted * y).sum(1 + layout.rows)
+        second = (weighted * offsets).sum(2)
     elif form.means.shape[1] <= _FEW_DIMS:
-        second = (materialise(weighted)[:, :, None] * y[:, None]).sum(3)
+        second = (materialise(weighted)[:, :, None] * offsets[:, None]).sum(3)
     else:
-        second = einsum("kni,knj->kij" if layout.rows_first else "kin,kjn->kij", weighted, y)
+        second = einsum("kni,knj->kij" if layout.rows_first else "kin,kjn->kij", weighted, offsets)
     second = second if len(second) == len(form.whiten) else second.sum(0, keepdims=True)
     return Moments(log_likelihood, resp.sum(1), weighted.sum(1 + layout.rows), second)
 
 
-def _whitened(form: Centred, chunk: Array) -> tuple[Array, Layout]:
-    """y for every component: a leading axis over the components, then a chunk in the layout that is returned."""
-    (components, dims), full = form.means.shape, form.whiten.ndim == 3
-    layout = Layout(rows_first=full and dims >= _WIDE_ROW)
-    x = layout.read(chunk, form.means.dtype)
-    if not full:
-        return materialise((x - form.means[:, :, None]) * form.whiten[:, :, None]), layout
-    if dims <= _FEW_DIMS:
-        terms = [form.whiten[:, :, j, None] * (x[j] - form.means[:, j, None])[:, None] for j in range(dims)]
-        return materialise(sum(terms[1:], terms[0])), layout
-    offsets, whiten = (
-        x - jnp.expand_dims(form.means, 1 + layout.rows),
-        jnp.broadcast_to(form.whiten, (components, dims, dims)),
-    )
-    return materialise(matmul(offsets, whiten.mT) if layout.rows_first else matmul(whiten, offsets)), layout
+def _offsets(form: Centred, chunk: Array) -> tuple[Array, Layout]:
+    """x − mean: a leading axis over the components, then a chunk in the layout that is returned."""
+    layout = Layout(rows_first=form.whiten.ndim == 3 and form.means.shape[1] >= _WIDE_ROW)
+    return materialise(layout.read(chunk, form.means.dtype) - jnp.expand_dims(form.means, 1 + layout.rows)), layout
 
 
-def _logits(form: Centred, y: Array, layout: Layout) -> Float[Array, "components rows"]:
-    return form.bias[:, None] - 0.5 * jnp.square(y).sum(1 + layout.across)
+def _logits(form: Centred, offsets: Array, layout: Layout) -> Float[Array, "components rows"]:
+    (components, dims), whiten = form.means.shape, form.whiten
+    if whiten.ndim == 2:
+        distances = jnp.square(offsets * whiten[:, :, None]).sum(1)
+    elif dims <= _FEW_DIMS:
+        y = [sum(whiten[:, i, j, None] * offsets[:, j] for j in range(i + 1)) for i in range(dims)]
+        distances = sum(map(jnp.square, y[1:]), jnp.square(y[0]))
+    else:
+        whiten = jnp.broadcast_to(whiten, (components, dims, dims))
+        whitened = materialise(matmul(offsets, whiten.mT) if layout.rows_first else matmul(whiten, offsets))
+        distances = jnp.square(whitened).sum(1 + layout.across)
+    return form.bias[:, None] - 0.5 * distances

@@ -14,7 +14,6 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxem.kernels.forms import Centred, Moments
-from jaxem.kernels.precision import einsum
 from jaxem.kernels.xla.feature import FeatureForm
 from jaxem.kernels.xla.layout import Layout
 from jaxem.trees import any_in_batch, zeros_like
@@ -62,37 +61,37 @@ class Screened:
         return any_in_batch(self.rounds > most_rounds(self.form))
 
     def logits(self) -> Float[Array, "rows components"]:
-        def score(logits: Array, taken: Array, y: Array) -> Array:
+        whiten = self.form.whiten
+
+        def score(logits: Array, taken: Array, index: Array, offsets: Array) -> Array:
+            y = offsets * whiten[index] if whiten.ndim == 2 else _ROWS_FIRST.apply(whiten[0], offsets)
             return jnp.where(taken, self.form.bias - 0.5 * jnp.square(y).sum(1, keepdims=True), logits)
 
         return self._each_round(score, jnp.full_like(self.survivors, -jnp.inf))
 
     def moments(self, weights: Float[Array, " rows"]) -> Moments:
-        """The moments of y, as in the centred form."""
         resp, log_likelihood = _ROWS_FIRST.softmax(self.logits(), weights)
 
-        def add(sums: tuple[Array, Array], taken: Array, y: Array) -> tuple[Array, Array]:
-            share, y = jnp.where(taken, resp, 0), jnp.where(jnp.square(y) < jnp.inf, y, 0)
+        def add(sums: tuple[Array, Array], taken: Array, _: Array, offsets: Array) -> tuple[Array, Array]:
+            share = jnp.where(taken, resp, 0)
             if self.form.whiten.ndim == 2:
-                second = _ROWS_FIRST.contract(share, y * y)
+                second = _ROWS_FIRST.contract(share, offsets * offsets)
             else:
-                second = _ROWS_FIRST.contract(y * share.sum(1, keepdims=True), y)[None]
-            return sums[0] + _ROWS_FIRST.contract(share, y), sums[1] + second
+                second = _ROWS_FIRST.contract(offsets * share.sum(1, keepdims=True), offsets)[None]
+            return sums[0] + _ROWS_FIRST.contract(share, offsets), sums[1] + second
 
         return Moments(
             log_likelihood, resp.sum(0), *self._each_round(add, zeros_like((self.form.means, self.form.root)))
         )
 
-    def _each_round(self, update: Callable[[T, Array, Array], T], start: T) -> T:
-        """Folds `update(value, taken, y)` over the rounds. `taken` (n, K) marks each row's survivor, if it has one."""
-        means, whiten = self.form.means, self.form.whiten
+    def _each_round(self, update: Callable[[T, Array, Array, Array], T], start: T) -> T:
+        """Folds `update(value, taken, index, x − mean)` over the rounds. `taken` (n, K) marks each row's survivor."""
+        means = self.form.means
 
         def take_one(value: T, previous: Array) -> tuple[T, Array]:
             number = jnp.where(self.survivors < previous[:, None], self.survivors, -1).max(1)
             index = jnp.maximum(number, 0).astype(int)
-            offsets = self.x - means[index]
-            y = offsets * whiten[index] if whiten.ndim == 2 else einsum("nj,ij->ni", offsets, whiten[0])
-            return update(value, self.numbers == number[:, None], y), number
+            return update(value, self.numbers == number[:, None], index, self.x - means[index]), number
 
         def turn(index: Array, carry: tuple[T, Array]) -> tuple[T, Array]:
             # A loop of fixed length that skips, unlike one that ends early, can be differentiated.

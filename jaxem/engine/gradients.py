@@ -1,0 +1,146 @@
+"""Derivatives of a fit with respect to its data, weights, model and start.
+
+Implicit: at convergence θ = M(θ, a) for an EM step M and inputs a, so dθ solves (I − ∂M/∂θ) dθ = ∂M/∂a da. That needs
+no record of the iterations. Unrolled: the steps that the winner took are replayed and differentiated.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jax.scipy.sparse.linalg import gmres
+from jaxtyping import Array
+
+from jaxem.data.rows import Rows
+from jaxem.engine.generalised import natural_chart, slope_in
+from jaxem.engine.model import Chart, Model, Params, freeze, is_generalised, is_stochastic, thaw
+from jaxem.engine.passes import local_sums, log_likelihood, log_prior, maximise
+from jaxem.engine.program import Inputs, Origin, Settings, on_devices, pass_key, solve
+from jaxem.engine.result import FitResult, Status
+from jaxem.kernels.precision import exact_products
+from jaxem.trees import any_in_batch, choose, typed_like
+
+# GMRES makes one pass over the data for each vector. It keeps this many, and restarts at most this often.
+_KRYLOV_VECTORS, _KRYLOV_RESTARTS = 40, 25
+
+Scored = tuple[Params, Array, Array]
+
+
+@partial(jax.jit, static_argnums=0)
+def differentiable_fit(settings: Settings, inputs: Inputs) -> FitResult:
+    return _fit(settings, inputs)[0]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fit(settings: Settings, inputs: Inputs) -> tuple[FitResult, Origin]:
+    return solve(settings, inputs)
+
+
+@_fit.defjvp
+def _fit_tangent(settings: Settings, primals: tuple[Inputs], tangents: tuple[Inputs]) -> tuple[Any, Any]:
+    """Tangents for `params`, `log_likelihood` and `lower_bound`. The rest of a result is a record, and has none."""
+    result, origin = out = _fit(settings, *primals)
+    inputs, change = (tree._replace(shards=tree.shards.for_derivatives()) for tree in (*primals, *tangents))
+    if settings.gradient == "unrolled":
+        params, total, bound = jax.jvp(
+            partial(_replay, settings.max_iter, result.params, origin), (inputs,), (change,)
+        )[1]
+    else:
+        params, total, bound = _implicit(result, origin, inputs, change)
+    zero_result, zero_origin = jax.tree.map(_no_tangent, out)
+    return out, (replace(zero_result, params=params, log_likelihood=total, lower_bound=bound), zero_origin)
+
+
+def _no_tangent(leaf: Array) -> Any:
+    return jnp.zeros_like(leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else np.zeros(leaf.shape, jax.dtypes.float0)
+
+
+def _scored(model: Model, params: Params, rows: Rows, key: Array | None = None) -> Scored:
+    data_bound = rows.add_shards(local_sums(model, params, rows, key)[1])
+    return params, log_likelihood(model, params, rows, data_bound), data_bound + log_prior(model, params)
+
+
+def _replay(max_iter: int, like: Params, origin: Origin, inputs: Inputs) -> Scored:
+    def run(model: Model, rows: Rows, start: Callable[[Array], Params], _: Any, origin: Origin, key: Any) -> Scored:
+        def key_at(index: Array) -> Array | None:
+            stream = pass_key(model, key)
+            return None if stream is None else jax.random.fold_in(jax.random.fold_in(stream, origin.number), index)
+
+        def em_step(params: Params, index: Array) -> Params:
+            stats, _ = rows.add_shards(local_sums(model, params, rows, key_at(index)))
+            return typed_like(like, maximise(model, params, stats, rows))
+
+        @partial(jax.checkpoint, prevent_cse=False)
+        def step(params: Params, index: Array) -> tuple[Params, None]:
+            taken = index < origin.passes
+            stepped = lax.cond(any_in_batch(taken), em_step, lambda params, _: params, params, index)
+            return choose(taken, stepped, params), None
+
+        params, _ = lax.scan(step, typed_like(like, start(origin.number)), jnp.arange(max_iter))
+        return _scored(model, params, rows, key_at(origin.passes))
+
+    return on_devices(run, inputs, origin, inputs.key)
+
+
+def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs) -> Scored:
+    model = thaw(inputs.frozen)
+    if is_stochastic(model):
+        raise ValueError('A stochastic E step has no fixed point to differentiate. Use gradient="unrolled".')
+
+    def chart_at(model: Model, params: Params) -> Chart:
+        return model.chart(params) if hasattr(model, "chart") else Chart.through(params, lambda p: p, lambda p: p)
+
+    with exact_products():
+        zero, unravel = ravel_pytree(chart_at(model, result.params).to_free(result.params))
+    zero = jnp.zeros_like(zero)
+
+    def near(function: Callable[..., Any], free: Array, inputs: Inputs) -> Any:
+        def run(model: Model, rows: Rows, start: Any, _: Any, free: Array, fitted: Params, number: Array) -> Any:
+            still = thaw(lax.stop_gradient(freeze(model)))
+            if is_generalised(model):
+                data, weights = lax.stop_gradient((rows.data, rows.weights))
+                chart = natural_chart(still, fitted, replace(rows, data=data, weights=weights))
+            else:
+                chart = chart_at(still, fitted)
+            params = typed_like(fitted, chart.from_free(unravel(free)))
+            # Fixed fields are inputs and not unknowns, or I − ∂M/∂θ would be singular.
+            held = model.hold(params, start(number)) if hasattr(model, "hold") and inputs.starts is not None else params
+            return function(model, held, rows, chart)
+
+        return on_devices(run, inputs, free, result.params, origin.number)
+
+    def em_step(model: Model, params: Params, rows: Rows, chart: Chart) -> Array:
+        if is_generalised(model):  # A gradient step has the same fixed points, and no inner loop.
+            free = chart.to_free(params)
+            return ravel_pytree(free)[0] - ravel_pytree(slope_in(chart, model, free, params, rows)[1])[0]
+        stepped = model.m_step(params, rows.add_shards(local_sums(model, params, rows)[0]))
+        return ravel_pytree(chart.to_free(stepped))[0]
+
+    residual, push = jax.jvp(partial(near, em_step, zero), (inputs,), (change,))
+    _, pull = jax.linearize(lambda free: near(em_step, free, inputs), zero)
+    move = lax.custom_linear_solve(lambda free: free - pull(free), push, _solve, _solve)
+    score = partial(near, lambda model, params, rows, _: _scored(model, params, rows))
+    tangents = jax.jvp(score, (zero, inputs), (move, change))[1]
+
+    # With tol=0 a run ends as MAX_ITER wherever it is, so its last step must tell.
+    size = 1 if hasattr(model, "chart") or is_generalised(model) else jnp.abs(ravel_pytree(result.params)[0])
+    at_rest = (jnp.abs(residual) <= jnp.finfo(zero.dtype).eps ** (2 / 3) * size).all()
+    reached = result.converged | ((result.status == Status.MAX_ITER) & at_rest)
+    return jax.tree.map(lambda tangent: tangent * jnp.where(reached, 1, jnp.nan), tangents)
+
+
+def _solve(matvec: Callable[[Array], Array], target: Array) -> Array:
+    """The solution, or NaN if GMRES does not reach it."""
+    eps, size = float(jnp.finfo(target.dtype).eps), jnp.abs(target).max()
+    unit = target / jnp.where(size > 0, size, 1)
+    with exact_products():
+        found, _ = gmres(
+            matvec, unit, tol=eps**0.7, restart=_KRYLOV_VECTORS, maxiter=_KRYLOV_RESTARTS, solve_method="incremental"
+        )
+    return jnp.where(jnp.abs(matvec(found) - unit).max() <= eps**0.4, found * size, jnp.nan)

@@ -1,0 +1,145 @@
+"""Fits one model to each of many data sets of different lengths."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxem.data.checks import check_finite, check_weights
+from jaxem.data.convert import Dataset, as_dataset
+from jaxem.engine.additivity import check_cut_rows
+from jaxem.engine.fit import fit
+from jaxem.engine.inputs import accept_params, check_key
+from jaxem.engine.model import Model, freeze, thaw
+from jaxem.engine.result import FitResult
+from jaxem.trees import is_traced, take, working_dtype, zeros_like
+
+# Lengths are padded to a power of two, from this one up. Shorter passes cost no less, and each length is compiled.
+_SHORTEST = 128
+# A compiled call takes a block of data sets with this many rows in all, so their number changes no shape.
+_CPU_BLOCK_ROWS, _ACCELERATOR_BLOCK_ROWS = 1 << 16, 1 << 20
+
+
+def fit_many(
+    model: Model,
+    datasets: Iterable[Any],
+    *,
+    key: Array,
+    sample_weight: Iterable[Any] | None = None,
+    init: Any = None,
+    **options: Any,
+) -> FitResult:
+    """Fits `model` to each data set, and returns one result with a leading axis over them.
+
+    Data sets of similar length share a compiled program. On the CPU each fit ends as soon as it has converged.
+    On an accelerator, a block of them is vmapped.
+
+    Args:
+        model: A `Model`.
+        datasets: Data sets as `fit` takes them, which differ only in their number of rows.
+        key: Data set i is fitted with `jax.random.fold_in(key, i)`.
+        sample_weight: Weights for each data set, or None.
+        init: Starting parameters for all, or a function `key -> params`.
+        **options: The other arguments of `fit`, such as `n_init`, `max_iter` and `tol`.
+
+    Example:
+        >>> import jax, jaxem
+        >>> model = jaxem.Mixture(jaxem.Gaussian("diag"), 1)
+        >>> results = jaxem.fit_many(model, [[1, 2, 3, 6], [7, 8, 9]], key=jax.random.key(0), n_init=1)
+        >>> [round(mean) for mean in results.params.components.means.ravel().tolist()]
+        [3, 8]
+    """
+    frozen, key, datasets = freeze(model), check_key(key, "fit_many"), list(datasets)
+    weights = [None] * len(datasets) if sample_weight is None else list(sample_weight)
+    if not datasets or len(weights) != len(datasets):
+        raise ValueError(f"fit_many got {len(datasets)} data sets and {len(weights)} sets of weights.")
+    if is_traced((datasets, weights, frozen, key)):
+        raise TypeError("fit_many sorts the data sets on the host. Inside a JAX transformation, vmap over fit.")
+    loaded = [_load(model, index, *pair) for index, pair in enumerate(zip(datasets, weights, strict=True))]
+    row_shape = [leaf.shape[1:] for leaf in jax.tree.leaves(loaded[0].data)]
+    buckets = defaultdict(list)
+    for index, dataset in enumerate(loaded):
+        if (shape := [leaf.shape[1:] for leaf in jax.tree.leaves(dataset.data)]) != row_shape:
+            raise ValueError(f"Data set {index} has rows of shape {shape}, and data set 0 of shape {row_shape}.")
+        if dataset.columns != loaded[0].columns and None not in (dataset.columns, loaded[0].columns):
+            raise ValueError(f"Data set {index} has the columns {dataset.columns}, and data set 0 {loaded[0].columns}.")
+        buckets[max(_SHORTEST, 1 << (dataset.n_rows - 1).bit_length())].append(index)
+
+    traced = {"tol": options.pop("tol")} if "tol" in options else {}
+    if callable(init):
+        options["init"] = init
+    elif init is not None:
+        traced["init"] = accept_params(model, init, loaded[0])
+    block_rows = _CPU_BLOCK_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK_ROWS
+    order: list[int] = []
+    parts = []
+    for length, members in buckets.items():
+        size = max(block_rows // length, 1)
+        for first in range(0, len(members), size):
+            block = members[first : first + size]
+            filled = block + block[:1] * (size - len(block))
+            padded = _stack([loaded[index] for index in filled], length)
+            results = _fit_block(tuple(options.items()), frozen, traced, key, np.array(filled), *padded, len(block))
+            order += block
+            parts.append((results, len(block)))
+    trimmed = [take(jax.device_get(results), slice(count)) for results, count in parts]
+    joined = jax.tree.map(lambda *leaves: np.concatenate(leaves)[np.argsort(order)], *trimmed)
+    longest = buckets[max(buckets)][0]
+    check_cut_rows(model, take(joined.params, longest), loaded[longest], options.get("mesh"), options.get("chunk_size"))
+    return jax.device_put(joined)
+
+
+def _load(model: Model, index: int, data: Any, weights: Any) -> Dataset:
+    try:
+        dataset = as_dataset(data, weights, table=getattr(model, "tabular", False))
+        if isinstance(data, jax.Array):
+            dataset = dataset._replace(data=np.asarray(data))
+        check_weights(dataset.weights)
+        if hasattr(model, "check_data"):
+            model.check_data(dataset)
+            check_finite(*dataset)
+    except (ValueError, TypeError) as error:
+        raise type(error)(f"Data set {index}: {error}") from error
+    return dataset
+
+
+def _stack(datasets: list[Dataset], length: int) -> tuple[Any, np.ndarray]:
+    """The data sets side by side, padded with rows of weight zero."""
+
+    def pad(*leaves: Any) -> np.ndarray:
+        out = np.zeros((len(leaves), length, *leaves[0].shape[1:]), np.result_type(*{leaf.dtype for leaf in leaves}))
+        for row, leaf in zip(out, leaves, strict=True):
+            row[: len(leaf)] = leaf
+        return out
+
+    weights = [np.ones(each.n_rows, working_dtype()) if each.weights is None else each.weights for each in datasets]
+    return jax.tree.map(pad, *(dataset.data for dataset in datasets)), pad(*weights)
+
+
+@partial(jax.jit, static_argnums=0)
+def _fit_block(
+    options: tuple, frozen: Any, traced: dict, key: Array, numbers: Array, data: Any, weights: Array, count: Array
+) -> FitResult:
+    @jax.jit
+    def fit_one(place: Array) -> FitResult:
+        own_key = jax.random.fold_in(key, numbers[place])
+        return fit(
+            thaw(frozen), take(data, place), key=own_key, sample_weight=weights[place], **traced, **dict(options)
+        )
+
+    if jax.default_backend() != "cpu":
+        return jax.vmap(fit_one)(jnp.arange(len(numbers)))
+
+    def add(place: Array, results: FitResult) -> FitResult:
+        return jax.tree.map(lambda out, leaf: out.at[place].set(leaf), results, fit_one(place))
+
+    one = zeros_like(jax.eval_shape(fit_one, count))
+    return lax.fori_loop(
+        0, count, add, jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(numbers), *leaf.shape)), one)
+    )

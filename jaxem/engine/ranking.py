@@ -1,0 +1,56 @@
+"""Judges finished restarts, and picks the winner."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxem.engine.model import Health
+from jaxem.engine.result import Restarts, Status
+from jaxem.engine.run import Point, Run
+from jaxem.engine.stopping import rounding_error
+
+
+class Field(NamedTuple):
+    """The restarts of one group, with a leading axis over them."""
+
+    runs: Run
+    history: Float[Array, "restarts max_iter"]
+    health: Health | None
+
+
+class Entry(NamedTuple):
+    """One finished restart. A lower tier beats any bound."""
+
+    tier: Int[Array, ""]
+    number: Int[Array, ""]
+    kept: Point
+    summary: Restarts
+    history: Float[Array, " max_iter"]
+    health: Health | None
+
+
+def judge(field: Field) -> Entry:
+    """Gives each restart its final status, and a tier: sound, at the floor, collapsed, failed, or without a fit."""
+    runs, history, health = field
+    status, tier = runs.status, jnp.zeros_like(runs.status)
+    if health is not None:
+        ended, collapsed = (status == Status.CONVERGED) | (status == Status.MAX_ITER), health.collapsed.any(-1)
+        status = jnp.where(ended & health.empty.any(-1), jnp.int32(Status.EMPTY_COMPONENT), status)
+        status = jnp.where(ended & collapsed, jnp.int32(Status.COLLAPSED), status)
+        tier = jnp.where(collapsed, 2, health.floored.any(-1))
+    tier = jnp.where(status >= Status.BOUND_DECREASED, 3, tier)
+    tier = jnp.where(jnp.isnan(runs.kept.bound), 4, tier)
+    summary = Restarts(runs.kept.bound, status, jnp.minimum(runs.passes, history.shape[-1]))
+    return Entry(tier, runs.number, runs.kept._replace(stats=None), summary, history, health)
+
+
+def winner(entries: Entry, weight: Array) -> Int[Array, ""]:
+    """The first of the best. Restarts often reach one optimum with their components in different orders, and
+    rounding must not choose between them, or the labels would change with the chunks or the devices."""
+    bounds, eligible = entries.summary.lower_bound, entries.tier == entries.tier.min()
+    return jnp.argmax(eligible & is_tie(bounds, jnp.where(eligible, bounds, -jnp.inf).max(), weight))
+
+
+def is_tie(bounds: Array, best: Array, weight: Array) -> Array:
+    return jnp.abs(bounds - best) <= 2 * rounding_error(best, weight)

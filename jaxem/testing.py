@@ -1,0 +1,92 @@
+"""The contract that every model must keep, as a check for your own tests."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxem.data.convert import as_dataset
+from jaxem.engine.additivity import find_non_additive
+from jaxem.engine.fit import fit
+from jaxem.engine.gradients import differentiable_fit
+from jaxem.engine.model import Model, is_stochastic
+from jaxem.engine.result import Status
+from jaxem.engine.steps import e_step
+from jaxem.trees import take
+
+# Enough passes for a faulty M step to show.
+_PASSES = 30
+
+
+def check_model(model: Model, data: Any, *, key: Array | None = None, init: Any = None) -> None:
+    """Raises an AssertionError that names the first rule that `model` breaks on a small data set.
+
+    The rules:
+
+    1. The E step adds over rows, so that chunks and shards do not change it.
+    2. Integer weights equal repeated rows.
+    3. The bound is finite, and no M step lowers it.
+    4. A second fit compiles nothing.
+    5. If the model can `sample`, a fit to its own samples gains no more than chance allows.
+
+    A stochastic model is checked only for a finite bound and for rule 4.
+
+    Args:
+        model: The model.
+        data: At least three rows, as `fit` takes them.
+        key: For the start, the weights and the samples.
+        init: Starting parameters, in place of the model's own.
+    """
+    key = jax.random.key(0) if key is None else key
+    data = jax.device_get(as_dataset(data, table=getattr(model, "tabular", False)).data)
+    n_rows = len(jax.tree.leaves(data)[0])
+    options: dict[str, Any] = {"key": key, "n_init": 1, "max_iter": _PASSES, "accelerate": False, "chunk_size": n_rows}
+    result = fit(model, data, init=init, **options)
+    _require(result.status != Status.NON_FINITE, "The bound or the parameters became NaN or infinite.")
+    programs = differentiable_fit._cache_size()  # type: ignore[attr-defined]
+    fit(jax.tree.map(lambda leaf: leaf, model), data, init=init, **options)
+    recompiled = differentiable_fit._cache_size() > programs  # type: ignore[attr-defined]
+    _require(not recompiled, "A second fit compiled again. Make the model a frozen dataclass that equals its copy.")
+    if is_stochastic(model):
+        return
+
+    params, counts = result.params, 1 + np.asarray(jax.random.randint(key, (n_rows,), 0, 3))
+    _require(not (fault := find_non_additive(model, params, data)), fault)
+    weighted = e_step(model, params, data, counts, chunk_size=n_rows)
+    mesh = jax.make_mesh((jax.local_device_count(),), ("rows",), devices=jax.local_devices())
+    repeated = take(data, np.repeat(np.arange(n_rows), counts))
+    cut = e_step(model, params, data, counts, mesh=mesh, chunk_size=max(n_rows // 7, 1))
+    _require(_close(weighted, cut), "e_step is not additive: chunks or shards change its result.")
+    _require(
+        _close(weighted, e_step(model, params, repeated, chunk_size=3 * n_rows)),
+        "Weights do not equal repeated rows. Multiply every statistic and the bound by sample_weight.",
+    )
+    _require(
+        result.status != Status.BOUND_DECREASED,
+        f"The M step lowered the bound in pass {result.n_iter}. It must maximise what e_step sums.",
+    )
+    if hasattr(model, "sample") and getattr(model, "exact", True):
+        try:
+            drawn = model.sample(params, key, n_rows)[0]
+        except NotImplementedError:
+            return
+        refit = fit(model, drawn, init=params, **options)
+        # Twice the gain is χ², with at most one degree of freedom for each number in the parameters.
+        free = sum(leaf.size for leaf in jax.tree.leaves(params))
+        _require(
+            refit.lower_bound - refit.history[0] < 2 * free + 10,
+            "A fit to the model's own samples does not recover its parameters: sample and e_step disagree.",
+        )
+
+
+def _require(condition: Any, message: str | None) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
+def _close(found: Any, expected: Any) -> bool:
+    """Equal, in relation to each leaf's size. One that cancels to zero is allowed the rounding of the largest."""
+    pairs = [tuple(map(np.asarray, pair)) for pair in zip(*map(jax.tree.leaves, (found, expected)), strict=True)]
+    noise = 1e-5 * max(np.abs(b).max(initial=0) for _, b in pairs)
+    return all(np.abs(a - b).max(initial=0) <= 1e-3 * np.abs(b).max(initial=0) + noise for a, b in pairs)

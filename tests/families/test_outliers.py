@@ -1,0 +1,34 @@
+"""Far rows and uneven weights."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import adjusted_rand_score
+
+import jaxem
+from jaxem import Status
+from tests.support import KEY, blobs, mixture
+
+
+@pytest.mark.parametrize("n", [2000, 200_000], ids=["centred", "feature"])
+def test_one_far_entry_leaves_the_other_columns_exact(n):
+    X = blobs(n, 4)[0]
+    X[777, 0] = 1e7
+    start = jaxem.MixtureParams([1.0], jaxem.GaussianParams(np.zeros((1, 4)), (np.eye(4) + 1)[None]))
+    stepped, _ = jaxem.em_step(mixture(k=1), start, X)
+    np.testing.assert_allclose(np.diag(stepped.components.covariances[0]), X.astype(float).var(0), rtol=1e-5)
+
+
+def test_a_start_sees_an_outlier_that_a_sample_would_miss():
+    (X, truth, _), model = blobs(100_000, 4, spread=8.0), mixture("tied", 4)
+    X[777] = -999_999
+    labels = np.asarray(model.predict(jaxem.fit(model, X, key=KEY, n_init=1).params, X))
+    assert (labels == labels[777]).sum() == 1 and adjusted_rand_score(labels, truth) > 0.99
+
+
+def test_light_rows_count_as_rows():
+    x, weights = np.random.default_rng(0).normal(np.repeat([0.0, 8.0], 500)), np.repeat([1, 0.002], 500)
+    start = jaxem.MixtureParams([0.99, 0.01], jaxem.GaussianParams([[0.0], [8.0]], [[[1.0]], [[1.0]]]))
+    assert jaxem.fit(mixture(k=2), x, init=start, sample_weight=weights).converged
+    x[-1] = 1e4
+    start = start._replace(components=start.components._replace(means=[[0.0], [1e4]]))
+    assert jaxem.fit(mixture(k=2), x, init=start, sample_weight=weights).status == Status.COLLAPSED
