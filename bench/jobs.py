@@ -13,7 +13,7 @@ from bench.measure import timed
 from bench.workloads import WORKLOADS, make
 
 _RESTARTS = 4
-_JOBS = {"small": 1_000, "odd-full": 150_001, "odd-diag": 99_991, "apart-tied": 100_003, "pixels": 50_000}
+_JOBS = {"small": 1_000, "odd-full": 150_001, "odd-diag": 99_991, "apart-tied": 100_003, "pixels": 20_000}
 
 
 def best(call: Callable[[], object], repeats: int = 3) -> float:

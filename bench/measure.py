@@ -15,9 +15,9 @@ from bench.reference import Params, covariance_error
 from bench.workloads import WORKLOADS
 
 # The longer run should take about this long, within these numbers of steps.
-_SECONDS, _STEPS = 1.5, (3, 300)
+_SECONDS, _STEPS = 0.8, (3, 300)
 # Each run is timed this often, or only twice if that takes this long. The best time counts.
-_REPEATS, _SLOW_SECONDS = 4, 8.0
+_REPEATS, _SLOW_SECONDS = 4, 3.0
 
 
 def timed(call: Callable[[], object]) -> float:
