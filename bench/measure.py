@@ -15,9 +15,9 @@ from bench.reference import Params, covariance_error
 from bench.workloads import WORKLOADS
 
 # The longer run should take about this long, within these numbers of steps.
-_SECONDS, _STEPS = 0.8, (3, 300)
-# Each run is timed this often, or only twice if that takes this long. The best time counts.
-_REPEATS, _SLOW_SECONDS = 4, 3.0
+_SECONDS, _STEPS = 0.8, (4, 300)
+# Each run is timed this often, or one time less if it is slow. The best time counts.
+_REPEATS, _SLOW_SECONDS = 4, 2.0
 
 
 def timed(call: Callable[[], object]) -> float:
@@ -31,7 +31,7 @@ def seconds_per_step(run: Run) -> float:
     steps = int(np.clip(2 * _SECONDS / timed(lambda: run(1)), *_STEPS))
     made: dict[int, int] = {}
     times: list[list[float]] = []
-    while len(times) < 2 or (len(times) < _REPEATS and np.sum(times[1:]) < _SLOW_SECONDS):
+    while len(times) < _REPEATS - (len(times) > 1 and times[-1][0] > _SLOW_SECONDS):
         times.append([timed(lambda n=n: made.update({n: run(n)[0]})) for n in (steps, 1)])
     long, short = np.min(times, axis=0)
     return (long - short) / (made[steps] - made[1])
