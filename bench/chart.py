@@ -22,7 +22,7 @@ def main(figures: str, picture: str) -> None:
     ax.axvline(1, color="black", linewidth=0.8)
     ax.spines[["top", "right"]].set_visible(False)
     ax.margins(x=0.08, y=0.02)
-    ax.set_xlabel("time of the fastest peer ÷ time of jaxem")
+    ax.set_xlabel("time of the fastest peer in the run ÷ time of jaxem")
     ax.set_title(f"One EM iteration ({report['machine']})")
     figure.savefig(picture, metadata={"Date": None})
 
