@@ -6,11 +6,12 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxem.data.convert import as_dataset
+from jaxem.data.convert import narrowed
 from jaxem.engine.additivity import find_non_additive
 from jaxem.engine.fit import fit
-from jaxem.engine.gradients import differentiable_fit
+from jaxem.engine.inputs import read
 from jaxem.engine.model import Model, is_stochastic
+from jaxem.engine.program import loop
 from jaxem.engine.result import Status
 from jaxem.engine.steps import e_step
 from jaxem.trees import take
@@ -39,14 +40,14 @@ def check_model(model: Model, data: Any, *, key: Array | None = None, init: Any 
         init: Starting parameters, in place of the model's own.
     """
     key = jax.random.key(0) if key is None else key
-    data = jax.device_get(as_dataset(data, table=getattr(model, "tabular", False)).data)
+    data = jax.device_get(narrowed(read(model, data)).data)
     n_rows = len(jax.tree.leaves(data)[0])
     options: dict[str, Any] = {"key": key, "n_init": 1, "max_iter": _PASSES, "accelerate": False, "chunk_size": n_rows}
     result = fit(model, data, init=init, **options)
     _require(result.status != Status.NON_FINITE, "The bound or the parameters became NaN or infinite.")
-    programs = differentiable_fit._cache_size()  # type: ignore[attr-defined]
+    programs = loop._cache_size()  # type: ignore[attr-defined]
     fit(jax.tree.map(lambda leaf: leaf, model), data, init=init, **options)
-    recompiled = differentiable_fit._cache_size() > programs  # type: ignore[attr-defined]
+    recompiled = loop._cache_size() > programs  # type: ignore[attr-defined]
     _require(not recompiled, "A second fit compiled again. Make the model a frozen dataclass that equals its copy.")
     if is_stochastic(model):
         return

@@ -1,6 +1,7 @@
 """Small operations on pytrees and batches that the other packages share."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +13,14 @@ from jaxtyping import Array, Bool
 T = TypeVar("T")
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Static:
+    """A value that passes through `jit` as it is, and selects the compiled program."""
+
+    value: Any
+
+
 def working_dtype() -> jnp.dtype:
     """float64 where the user has enabled it, and otherwise float32."""
     return jnp.result_type(float)
@@ -20,6 +29,11 @@ def working_dtype() -> jnp.dtype:
 def is_traced(tree: Any) -> bool:
     """Whether any value is hidden by a JAX transformation."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_tracing() -> bool:
+    """Whether a program is being staged, as inside `jit`, where even known values give traced results."""
+    return is_traced(jax.device_put(0))
 
 
 def size_in_bytes(tree: Any) -> int:

@@ -10,6 +10,13 @@ jax.config.update("jax_num_cpu_devices", 8)
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
 
 
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Blocks of 48 kB, so that small data takes several."""
+    for name in ("_CPU_BLOCK_BYTES", "_ACCELERATOR_BLOCK_BYTES"):
+        monkeypatch.setattr(f"jaxem.data.stream.{name}", 48 << 10)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")

@@ -1,8 +1,12 @@
 """Data, models and independent answers that several test files use."""
 
 import contextlib
+import os
+import subprocess
+import sys
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import jax.extend
@@ -175,3 +179,19 @@ def normal_log_joint(params, row):
 def normal_init(key, data):
     roots = jnp.stack([jnp.diag(-jnp.log(data.std(0)))] * 2)
     return {"logits": jnp.zeros(2), "means": jnp.quantile(data, jnp.array([0.25, 0.75]), axis=0), "roots": roots}
+
+
+def stream_of(X, weights=None, sizes=(700, 1, 0, 5000, 33)):
+    """Batches of uneven sizes, with the rest in the last."""
+    parts = np.split(np.arange(len(X)), np.cumsum(sizes))
+    if weights is None:
+        return jaxem.Stream(lambda: (X[rows] for rows in parts))
+    return jaxem.Stream(lambda: ((X[rows], weights[rows]) for rows in parts), weighted=True)
+
+
+def python(*arguments, **options):
+    """Starts another Python process that can import the tests."""
+    root = Path(__file__).parents[1]
+    environment = os.environ | {"PYTHONPATH": str(root), "JAX_PLATFORMS": "cpu"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **pipes, **options)

@@ -8,11 +8,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxem.data.checks import check_weights
-from jaxem.data.convert import as_dataset, as_floats
+from jaxem.data.convert import as_arrays, as_floats
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Params
-from jaxem.models.finite import FiniteLatent, score
+from jaxem.models.finite import FiniteLatent, from_logits
+from jaxem.models.scoring import score
 from jaxem.trees import is_traced
+
+_LOG_JOINT = from_logits(jnp.transpose)
 
 
 class Decomposition(NamedTuple):
@@ -42,13 +45,13 @@ def decompose(model: FiniteLatent, params: Params, data: Any, q: Any, sample_wei
     """
     if not isinstance(model, FiniteLatent):
         raise TypeError(f"decompose needs a Mixture or a DiscreteLatent, not a {type(model).__name__}.")
-    log_joint, q = score(model, jnp.transpose, params, data, sample_weight), as_floats(q, "q")
+    log_joint, q = score(_LOG_JOINT, model, params, data, None, sample_weight), as_floats(q, "q")
     if q.shape != log_joint.shape:
         raise ValueError(f"q must have shape (rows, components), here {log_joint.shape}, not {q.shape}.")
     if not is_traced(q):
         for row in np.flatnonzero((np.min(seen := np.asarray(q), axis=1) < 0) | (abs(seen.sum(1) - 1) > 1e-3))[:1]:
             raise ValueError(f"Each row of q must be zero or more and add up to 1, but row {row} is {seen[row]}.")
-    weights = as_dataset(q, sample_weight, fitted=False).weights
+    weights = as_arrays(q, sample_weight).weights
     if not is_traced(weights):
         check_weights(weights, allow_all_zero=True)
     return _totals(log_joint, q, weights)

@@ -4,12 +4,13 @@ A NaN or a bad weight shows itself in the first pass as a bound that is not fini
 so clean data pays for no extra pass and never leaves its device.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxem.data.dataset import Dataset
 from jaxem.trees import working_dtype
 
 # The mean weight must lie within this factor of 1, so that weighted squares stay in float32's range.
@@ -30,7 +31,7 @@ def blocks(array: Any, weights: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     step = max(_BLOCK // max(array.size // len(array), 1), 64)
     for start in range(0, len(array), step):
         if start == step:  # The first block is often enough. If it is not, one transfer beats many.
-            array, weights = jax.device_get((array, weights))
+            array, weights = jax.tree.map(on_host, (array, weights))
         rows = _fetch(array, start, step)
         used = np.arange(len(rows)) if weights is None else np.flatnonzero(_fetch(weights, start, step))
         if len(used):
@@ -44,64 +45,73 @@ def _fetch(array: Any, start: int, count: int) -> np.ndarray:
         if leads and len(shard.data) >= count:
             with jax.ensure_compile_time_eval():  # On the CPU the whole shard is a view, and a slice must compile.
                 array = shard.data if shard.device.platform == "cpu" else shard.data[:count]
-    return np.asarray(array)[start : start + count]
+    return on_host(array)[start : start + count]
 
 
-def check_weights(weights: Any, *, allow_all_zero: bool = False) -> None:
+def on_host(array: Any) -> np.ndarray:
+    """The array, or where it spans several processes, the rows that this one holds."""
+    if not isinstance(array, jax.Array) or array.is_fully_addressable:
+        return np.asarray(array)
+    shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+    return np.concatenate([shards[start] for start in sorted(shards)])
+
+
+def check_weights(weights: Any, *, allow_all_zero: bool = False, first_row: int = 0) -> None:
     if weights is None:
         return
-    weights = np.asarray(weights)
+    weights = on_host(weights)
     for bad, what in ((~np.isfinite(weights), f"finite in {working_dtype()}"), (weights < 0, "zero or more")):
         if bad.any():
             row = int(bad.argmax())
             note = " is negative," if weights[row] < 0 else " is"
-            raise ValueError(f"sample_weight must be {what}, but row {row}{note} {weights[row]}.")
-    if allow_all_zero:
-        return
-    if not weights.any():
+            raise ValueError(f"sample_weight must be {what}, but row {first_row + row}{note} {weights[row]}.")
+    if not allow_all_zero:
+        check_total_weight(weights.sum(dtype=np.float64), int(np.count_nonzero(weights)))
+
+
+def check_total_weight(total: float, n_used: int) -> None:
+    if not n_used:
         raise ValueError(f"sample_weight is all zero in {working_dtype()}, which leaves no rows to fit.")
-    mean = weights.sum(dtype=np.float64) / np.count_nonzero(weights)
-    if not 1 / WEIGHT_RANGE <= mean <= WEIGHT_RANGE:
+    if not 1 / WEIGHT_RANGE <= (mean := total / n_used) <= WEIGHT_RANGE:
         raise ValueError(f"sample_weight averages {mean:.3g}. Divide it by its mean, which changes no estimate.")
 
 
-def check_finite(data: Any, weights: Any, columns: tuple[Any, ...] | None) -> None:
-    """Raises at the first entry that is NaN, infinite, or too large to square."""
+def refuse(dataset: Dataset, is_bad: Callable[[np.ndarray], np.ndarray], why: str) -> None:
+    """Raises at the first entry that `is_bad` marks in a matrix of rows. `why` goes on from its value and place."""
+    for path, leaf in jax.tree.leaves_with_path(dataset.data):
+        for numbers, rows in blocks(leaf, dataset.weights):
+            for row, column in np.argwhere(is_bad(rows))[:1]:
+                value = float(rows[row, column])
+                what = "NaN (a missing value)" if np.isnan(value) else "infinity" if np.isinf(value) else f"{value:.7g}"
+                place = f"row {dataset.first_row + numbers[row]}, {column_label(column, dataset.columns)}"
+                raise ValueError(f"The data{jax.tree_util.keystr(path)} holds {what} in {place}{why}")
+
+
+def check_finite(dataset: Dataset, missing: Any = False) -> None:
+    """Refuses NaN, infinity, and values too large to square. `missing` allows NaN, in all columns or in each."""
     limit = np.sqrt(np.finfo(working_dtype()).max, dtype=np.float64) / 1e4
-    for usable in (np.isfinite, lambda rows: np.abs(rows.astype(np.float64)) < limit):
-        for path, leaf in jax.tree.leaves_with_path(data):
-            for numbers, rows in blocks(leaf, weights):
-                for row, column in np.argwhere(~usable(rows))[:1]:
-                    value = float(rows[row, column])
-                    place = f"row {numbers[row]}, {column_label(column, columns)}"
-                    raise ValueError(f"The data{jax.tree_util.keystr(path)} holds {_fault(value, place)}")
+    advice = ". Drop the row, fill it in, or give it a sample_weight of zero."
+    refuse(dataset, lambda rows: ~np.isfinite(rows) & ~(np.isnan(rows) & missing), advice)
+    advice = f", which is too large to square. Rescale the column, or {_USE_FLOAT64}."
+    refuse(dataset, lambda rows: np.abs(rows.astype(np.float64)) >= limit, advice)
 
 
-def _fault(value: float, place: str) -> str:
-    if np.isfinite(value):
-        return f"{value:.3g} in {place}, which is too large to square. Rescale the column, or {_USE_FLOAT64}."
-    what = "NaN (a missing value)" if np.isnan(value) else "infinity"
-    return f"{what} in {place}. Drop the row, fill it in, or give it a sample_weight of zero."
-
-
-def check_distinct(table: Any, weights: Any, needed: int) -> None:
+def check_distinct(dataset: Dataset, needed: int, what: str) -> None:
     seen: set[bytes] = set()
-    for _, rows in blocks(table, weights):
+    for _, rows in blocks(dataset.data, dataset.weights):
         for part in (rows[: 2 * needed], rows):
             seen.update(row.tobytes() for row in part + 0.0)  # Adding zero makes -0.0 the same as 0.0.
             if len(seen) >= needed:
                 return
-    check_weights(weights)
-    check_finite(table, weights, None)
-    raise ValueError(f"The data has {len(seen)} distinct rows, fewer than the {needed} components. Lower n_components.")
+    raise ValueError(f"The data has {len(seen)} distinct rows, fewer than the {needed} {what}. Lower n_{what}.")
 
 
-def check_spread(table: Any, weights: Any, columns: tuple[Any, ...] | None) -> None:
+def check_spread(dataset: Dataset) -> None:
     """Refuses a column so small that its variance would underflow, and pass for that of a constant."""
     limit = np.sqrt(np.finfo(working_dtype()).tiny, dtype=np.float64) * 1e3
-    largest = np.zeros(table.size // len(table))
-    for _, rows in blocks(table, weights):
-        largest = np.fmax(largest, np.abs(rows.astype(np.float64)).max(axis=0))
+    largest, columns = np.zeros(dataset.dims), dataset.columns
+    for _, rows in blocks(dataset.data, dataset.weights):
+        largest = np.fmax(largest, np.fmax.reduce(np.abs(rows.astype(np.float64))))
         if not ((largest > 0) & (largest < limit)).any():
             return
     for column in np.flatnonzero((largest > 0) & (largest < limit))[:1]:
@@ -111,20 +121,17 @@ def check_spread(table: Any, weights: Any, columns: tuple[Any, ...] | None) -> N
         )
 
 
-def check_range(array: np.ndarray, dtype: np.dtype, weights: Any, columns: tuple[Any, ...] | None) -> None:
+def check_range(dataset: Dataset, dtype: np.dtype) -> None:
     """Refuses a cast that would overflow."""
     limits = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype)
-    if not limits.min <= array.min() <= array.max() <= limits.max:
-        for numbers, rows in blocks(array, weights):
-            for row, column in np.argwhere(np.isfinite(rows) & ((rows < limits.min) | (rows > limits.max)))[:1]:
-                raise ValueError(
-                    f"The data holds {rows[row, column]} in row {numbers[row]}, {column_label(column, columns)}, "
-                    f"which is too large for {dtype}. Rescale the column, or {_USE_FLOAT64}."
-                )
+    if not limits.min <= np.fmin.reduce(dataset.data, None) <= np.fmax.reduce(dataset.data, None) <= limits.max:
+        advice = f", which is too large for {dtype}. Rescale the column, or {_USE_FLOAT64}."
+        refuse(dataset, lambda rows: np.isfinite(rows) & ((rows < limits.min) | (rows > limits.max)), advice)
 
 
-def check_rounding(array: np.ndarray, dtype: np.dtype, weights: Any, columns: tuple[Any, ...] | None) -> None:
+def check_rounding(dataset: Dataset, dtype: np.dtype) -> None:
     """Refuses a cast that would blur a column, as float32 blurs timestamps."""
+    array, weights, columns = dataset[:3]
     used = None if weights is None else np.flatnonzero(np.asarray(weights))
     count = len(array if used is None else used)
     picks = np.linspace(0, count - 1, min(count, _ROUNDING_ROWS)).astype(int)

@@ -2,82 +2,67 @@
 
 import decimal
 import numbers
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxem.data.checks import check_range, check_rounding, column_label
+from jaxem.data.dataset import Dataset, Labelled
 from jaxem.trees import is_traced, working_dtype
 
 # Rows are indexed in 32 bits, with room for the last chunk's overhang.
 MAX_ROWS = 2_000_000_000
 
 
-class Labelled(NamedTuple):
-    """Data for a mixture in which some rows' components are known.
-
-    Attributes:
-        data: The table, (N, D) or (N,).
-        labels: (N,) Each row's component, from 0; or -1 or NaN where it is unknown.
-    """
-
-    data: Any
-    labels: Any
-
-
-class Dataset(NamedTuple):
-    """Arrays with one leading row axis, on the host or a device, and what is needed to talk about them."""
-
-    data: Any
-    weights: Any = None
-    columns: tuple[Any, ...] | None = None
-
-    @property
-    def n_rows(self) -> int:
-        return jax.tree.leaves(self.data)[0].shape[0]
-
-
-def as_dataset(data: Any, sample_weight: Any = None, *, table: bool = False, fitted: bool = True) -> Dataset:
-    """Converts every leaf of `data`, or with `table` all of it as one (N,) or (N, D) array.
-
-    Data that will only be scored need not be finely resolved, so it is not `fitted`.
-    """
+def as_arrays(data: Any, sample_weight: Any = None, *, table: bool = False) -> Dataset:
+    """Converts every leaf of `data`, or with `table` all of it as one (N,) or (N, D) array. It keeps their types."""
     if table and isinstance(data, Labelled):
-        dataset, labels = (
-            as_dataset(data.data, sample_weight, table=True, fitted=fitted),
-            _as_numbers(data.labels, "labels"),
-        )
-        if labels.shape != (dataset.n_rows,):
-            raise ValueError(f"labels must have one entry per row, shape ({dataset.n_rows},), not {labels.shape}.")
-        labels = labels if isinstance(labels, jax.Array) else np.nan_to_num(labels.astype(np.float32), nan=-1)
-        return dataset._replace(data=Labelled(dataset.data, labels))
-    weights = None if sample_weight is None else _as_weights(sample_weight)
+        return with_labels(as_arrays(data.data, sample_weight, table=True), data.labels)
+    if isinstance(data, Iterator):
+        raise TypeError("The data is an iterator, which gives only one pass. Use jaxem.Stream(make_batches).")
+    weights = None if sample_weight is None else as_weights(sample_weight)
     columns = tuple(data.columns) if _is_frame(data) else None
     if table and (
         isinstance(data, dict) or (isinstance(data, tuple) and any(getattr(part, "ndim", 0) for part in data))
     ):
-        raise TypeError(f"This model takes one table (N, D), not a {type(data).__name__} of arrays. Stack them first.")
-    arrays = jax.tree.map(_as_numbers, data, is_leaf=lambda node: table or _is_nested_list(node))
+        raise TypeError(
+            f"This model takes one table (N, D), not a {type(data).__name__} of arrays. Stack them first, or for "
+            "batches with weights use Stream(..., weighted=True)."
+        )
+    arrays = jax.tree.map(as_numbers, data, is_leaf=lambda node: table or _is_nested_list(node))
     shapes = [leaf.shape for leaf in jax.tree.leaves(arrays)]
     if table and (len(shapes[0]) not in (1, 2) or 0 in shapes[0][1:]):
         raise ValueError(f"The data must have shape (N, D) with D ≥ 1, or (N,) for one column, not {shapes[0]}.")
     if not shapes or () in shapes or len({shape[0] for shape in shapes}) > 1:
         raise ValueError(f"The data must be arrays with the same number of rows, but the shapes are {shapes}.")
-    n_rows = shapes[0][0]
-    if n_rows == 0:
+    if weights is not None and weights.shape != shapes[0][:1]:
+        raise ValueError(f"sample_weight must have one entry per row, shape {shapes[0][:1]}, not {weights.shape}.")
+    return Dataset(arrays, weights, columns, table)
+
+
+def with_labels(dataset: Dataset, labels: Any) -> Dataset:
+    labels = as_numbers(labels, "labels")
+    if labels.shape != (dataset.n_rows,):
+        raise ValueError(f"labels must have one entry per row, shape ({dataset.n_rows},), not {labels.shape}.")
+    labels = labels if isinstance(labels, jax.Array) else np.nan_to_num(labels.astype(np.float32), nan=-1)
+    return dataset._replace(data=Labelled(dataset.data, labels))
+
+
+def narrowed(dataset: Dataset, *, fitted: bool = True) -> Dataset:
+    """In the types that JAX will hold. Data that is scored and not `fitted` need not be finely resolved."""
+    if dataset.n_rows == 0 and dataset.whole:
         raise ValueError("The data is empty: it has no rows.")
-    if n_rows > MAX_ROWS:
-        raise ValueError(f"The data has {n_rows:,} rows, and the limit is {MAX_ROWS:,}.")
-    if weights is not None and weights.shape != (n_rows,):
-        raise ValueError(f"sample_weight must have one entry per row, shape ({n_rows},), not {weights.shape}.")
-    return Dataset(jax.tree.map(lambda leaf: _narrow(leaf, weights, columns, table, fitted), arrays), weights, columns)
+    if dataset.n_rows > MAX_ROWS:
+        raise ValueError(f"The data has {dataset.n_rows:,} rows, and the limit is {MAX_ROWS:,}. Use a Stream.")
+    return dataset._replace(data=jax.tree.map(lambda leaf: _narrow(dataset._replace(data=leaf), fitted), dataset.data))
 
 
 def as_floats(values: Any, name: str) -> Any:
     """Parameters as an array of the working type. Where they can be seen, they must be finite."""
-    array = _as_numbers(values, name)
+    array = as_numbers(values, name)
     if not is_traced(array) and not np.isfinite(np.asarray(array)).all():
         raise ValueError(f"{name} must be finite, but holds NaN or infinity.")
     return array if array.dtype == working_dtype() else array.astype(working_dtype())
@@ -92,19 +77,19 @@ def _is_nested_list(node: Any) -> bool:
     return isinstance(node, list) and (not node or isinstance(node[0], list | tuple | str | numbers.Number))
 
 
-def _as_weights(sample_weight: Any) -> Any:
-    weights = _as_numbers(sample_weight, "sample_weight")
+def as_weights(sample_weight: Any) -> Any:
+    weights = as_numbers(sample_weight, "sample_weight")
     if isinstance(weights, jax.Array):
         return weights
     with np.errstate(over="ignore"):  # An overflow is refused with the other bad weights.
         return weights.astype(working_dtype(), copy=False)
 
 
-def _as_numbers(data: Any, name: str = "The data") -> Any:
+def as_numbers(data: Any, name: str = "The data") -> Any:
     """An array of real numbers. A missing entry becomes NaN."""
     if _is_frame(data):
         series = data.items() if hasattr(data, "items") else zip(data.columns, data, strict=True)
-        columns = [_as_numbers(values, f"Column {label!r}") for label, values in series]
+        columns = [as_numbers(values, f"Column {label!r}") for label, values in series]
         return np.stack(columns, axis=1) if columns else np.empty((len(data), 0))
     if hasattr(data, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Make it dense with .toarray().")
@@ -140,18 +125,19 @@ def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
     return values
 
 
-def _narrow(array: Any, weights: Any, columns: tuple[Any, ...] | None, table: bool, fitted: bool) -> Any:
-    """Casts a host array to the type that JAX will hold, unless that loses what a fit needs."""
+def _narrow(dataset: Dataset, fitted: bool) -> Any:
+    """Casts one host array, unless that loses what a fit needs."""
+    array = dataset.data
     if isinstance(array, jax.Array):
         return array
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
-    if (table and array.dtype.itemsize >= 4) or dtype.itemsize > 8:
+    if (dataset.table and array.dtype.itemsize >= 4) or dtype.itemsize > 8:
         dtype = working_dtype()
     if np.can_cast(array.dtype, dtype):
         return array.astype(dtype, copy=False)
-    if array.size and not is_traced(weights):
-        check_range(array, dtype, weights, columns)
+    if array.size and not is_traced(dataset.weights):
+        check_range(dataset, dtype)
         if fitted:
-            check_rounding(array, dtype, weights, columns)
+            check_rounding(dataset, dtype)
     with np.errstate(over="ignore"):  # Only rows of weight zero are left to overflow.
         return array.astype(dtype)

@@ -11,6 +11,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
+from jaxem.data.summaries import is_extreme, merge
 from jaxem.trees import choose, divide_or, per_row, size_in_bytes, take, working_dtype, zeros_like
 
 T = TypeVar("T")
@@ -42,16 +43,20 @@ class Rows:
         restarts: How many restarts are vmapped over these rows, or None outside that `vmap`.
         differentiated: Whether a derivative is being taken. The chunks are then cut ahead of the loop, at the cost
             of a copy. The gradient of a slice inside it would add up an array of all rows for every chunk.
+        lanes: The mesh axes over which these rows are repeated, so that restarts can be spread.
+        longest: For `Sequences`, a length that none exceeds, if one is known.
     """
 
     data: Any
     weights: Array | None = None
-    count: Array | None = None
+    count: Array | int | None = None
     axes: tuple[str, ...] = ()
     chunk_size: int | None = None
     implementation: str = "auto"
     restarts: int | None = None
     differentiated: bool = False
+    lanes: tuple[str, ...] = ()
+    longest: int | None = None
 
     def __len__(self) -> int:
         return jax.tree.leaves(self.data)[0].shape[0]
@@ -134,10 +139,16 @@ class Rows:
 
     def add_shards(self, sums: T) -> T:
         """Adds a pytree over all devices, in one collective."""
-        if not self.axes:
+        if not self.axes or not jax.tree.leaves(sums):
             return sums
         flat, unravel = ravel_pytree(sums)
         return unravel(lax.psum(flat, self.axes))
+
+    def merge_shards(self, summary: T) -> T:
+        """`add_shards` for a summary that may hold extremes."""
+        if not self.axes or not any(map(is_extreme, jax.tree.leaves(summary, is_leaf=is_extreme))):
+            return self.add_shards(summary)
+        return merge(self.join_shards(take(summary, None)))
 
     def pool(self, values: T) -> T:
         """The mean over the restarts whose values are finite. What is computed from it is computed once for all."""

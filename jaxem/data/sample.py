@@ -4,11 +4,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxem.data.checks import WEIGHT_RANGE
+from jaxem.data import hosts
+from jaxem.data.checks import WEIGHT_RANGE, check_total_weight, check_weights
+from jaxem.data.convert import narrowed
+from jaxem.data.dataset import Dataset, joined, named
 from jaxem.data.rows import Rows
+from jaxem.data.stream import Batches
 from jaxem.trees import take, working_dtype
 
 # Weights are scanned in long chunks, since each chunk is searched once for every row of the sample.
@@ -52,16 +57,24 @@ def draw(rows: Rows, n_rows: int, totals: Census, key: Array | None, size: int) 
     if n_rows <= size:
         whole = take(rows.join_shards((rows.data, rows.weights)), slice(n_rows))
         return Rows(*whole).reader(n_rows)(0)
-    stratum = jnp.arange(size)
-    jitter = 0.5 if key is None else jax.random.uniform(key, (size,), jnp.float32)
+    stratum, jitter = jnp.arange(size), _jitter(key, size)
     if rows.weights is None:
-        length, extra = divmod(n_rows, size)
-        lengths = length + (stratum < extra)
-        within = jnp.minimum((jitter * lengths).astype(stratum.dtype), lengths - 1)
-        picks = stratum * length + jnp.minimum(stratum, extra) + within
+        picks = _even_picks(n_rows, stratum, jitter)
     else:
         picks = _rows_at(rows, (stratum + jitter) / size * totals.weight)
     return _gather(rows, picks), jnp.full(size, totals.weight / size)
+
+
+def _jitter(key: Array | None, size: int) -> Any:
+    return np.float32(0.5) if key is None else jax.random.uniform(key, (size,), jnp.float32)
+
+
+def _even_picks(n_rows: int, stratum: Any, jitter: Any) -> Any:
+    """One row from each stratum, in NumPy or in JAX."""
+    length, extra = divmod(n_rows, len(stratum))
+    lengths = length + (stratum < extra)
+    within = (jitter * lengths.astype(jitter.dtype)).astype(stratum.dtype).clip(max=lengths - 1)
+    return stratum * length + stratum.clip(max=extra) + within
 
 
 def _weights_alone(rows: Rows) -> Rows:
@@ -101,3 +114,70 @@ def _gather(rows: Rows, picks: Int[Array, " size"]) -> Any:
         return lax.psum(mine, rows.axes).astype(leaf.dtype)
 
     return jax.tree.map(gather, rows.data)
+
+
+class Counts(NamedTuple):
+    """For each process: its rows, their total weight, how many have weight, and the least weight up to one."""
+
+    rows: np.ndarray
+    weight: np.ndarray
+    used: np.ndarray
+    lightest: np.ndarray
+
+    def census(self) -> Census:
+        weight, dtype = self.weight.sum(), working_dtype()
+        most_rows = min(weight / self.lightest.min(), 1e30)
+        return Census(*jax.device_put((np.asarray(weight, dtype), np.asarray(most_rows, dtype), np.True_)))
+
+
+def count_batches(batches: Batches, mesh: Any) -> Counts:
+    """`census` for rows that are out of core."""
+    weight, used, lightest = float(batches.n_rows or 0), batches.n_rows or 0, 1.0
+    with hosts.together(mesh):
+        if batches.weighted or batches.n_rows is None:
+            weight, used = 0.0, 0
+            for batch in batches:
+                weights = np.asarray(batch.weighted().weights)
+                with named(batch.name):
+                    check_weights(weights, allow_all_zero=True, first_row=batch.first_row)
+                weight, used = weight + weights.sum(dtype=np.float64), used + int(np.count_nonzero(weights))
+                lightest = min(lightest, float(weights.min(where=weights > 0, initial=1)))
+    counts = Counts(*hosts.gather(mesh, (batches.n_rows, weight, used, lightest)))
+    check_total_weight(counts.weight.sum(), counts.used.sum())
+    return counts
+
+
+def draw_from_batches(batches: Batches, mesh: Any, counts: Counts, key: Array | None, size: int) -> Dataset:
+    """The rows that `draw` would pick if all were in memory."""
+    n_rows, weight, stratum = int(counts.rows.sum()), counts.weight.sum(), np.arange(size)
+    process, whole = jax.process_index() if hosts.spans_hosts(mesh) else 0, n_rows <= size
+    by_weight, jitter = hosts.gather(mesh, batches.weighted).any() and not whole, np.asarray(_jitter(key, size))
+    if by_weight:
+        targets, before = (stratum + jitter) / size * weight, counts.weight[:process].sum()
+    else:
+        targets = np.arange(n_rows) if whole else _even_picks(n_rows, stratum, jitter)
+        before = counts.rows[:process].sum()
+    parts: list[Dataset] = []
+    with hosts.together(mesh):
+        for batch in batches:
+            ends = before + np.cumsum(batch.weighted().weights, dtype=np.float64) if by_weight else None
+            after = before + batch.n_rows if ends is None else ends[-1]
+            here = targets[slice(*np.searchsorted(targets, [before, after]))]
+            if len(here) or not parts:
+                picks = here - before if ends is None else np.searchsorted(ends, here, "right")
+                parts.append(batch.rows(picks).weighted())
+            before = after
+        # One batch of a sorted stream can be too narrow to judge the rounding by.
+        sample = narrowed(joined(parts))
+    if hosts.spans_hosts(mesh):
+        sample = _from_all_hosts(sample, mesh, size)
+    weights = sample.weights if whole else np.full(sample.n_rows, weight / size, working_dtype())
+    stand_ins = np.where(weights > 0, np.arange(len(weights)), weights.argmax())
+    return sample._replace(data=take(sample.data, stand_ins), weights=weights, whole=whole)
+
+
+def _from_all_hosts(sample: Dataset, mesh: Any, size: int) -> Dataset:
+    hosts.check_same(mesh, "kind of rows", sample.kind)
+    (data, weights), lengths = hosts.gather(mesh, (sample.padded(size)[:2], sample.n_rows))
+    real = np.arange(size) < lengths[:, None]
+    return sample._replace(data=take(data, real), weights=weights[real])

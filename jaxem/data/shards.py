@@ -1,29 +1,29 @@
-"""Spreads rows over the devices of a mesh, and runs a function on each device's share."""
+"""Rows on their devices, and the ways to run a function on them."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jaxem.data.convert import Dataset
 from jaxem.data.rows import Rows
+from jaxem.data.sample import Census, census, draw
+from jaxem.precision import exact_products
 from jaxem.trees import is_traced
 
 T = TypeVar("T")
-
-IMPLEMENTATIONS = ("auto", "xla", "mosaic")
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Shards:
-    """A data set on its devices. Past `n_rows`, the arrays repeat their last row at weight zero."""
+    """A data set on its devices. Past `n_rows`, or `count` if it is given, the arrays hold real rows at weight zero.
+
+    The other fields are those of `Rows`.
+    """
 
     data: Any
     weights: Any
@@ -33,6 +33,22 @@ class Shards:
     chunk_size: int | None = field(metadata={"static": True})
     implementation: str = field(metadata={"static": True})
     differentiated: bool = field(default=False, metadata={"static": True})
+    lanes: tuple[str, ...] = field(default=(), metadata={"static": True})
+    longest: int | None = field(default=None, metadata={"static": True})
+    count: Any = None
+
+    @property
+    def n_lanes(self) -> int:
+        return _size(self.mesh, self.lanes)
+
+    @property
+    def length(self) -> int:
+        """The rows on each device."""
+        return -(-self.n_rows // _size(self.mesh, self.axes))
+
+    def resident(self) -> "Shards":
+        """With any host arrays transferred once, and not again by each call."""
+        return self if self.mesh is not None else replace(self, **jax.device_put(_arrays(self)))
 
     def for_derivatives(self) -> "Shards":
         """The same rows on the paths that can be differentiated. The Mosaic kernels cannot."""
@@ -41,30 +57,67 @@ class Shards:
     def run(self, function: Callable[..., T], *args: Any, per_row: bool = False) -> T:
         """Calls `function(rows, *args)` on every device. It must return the same on all, unless that is `per_row`."""
 
-        def on_device(data: Any, weights: Any, args: tuple[Any, ...]) -> T:
-            local = jax.tree.leaves(data)[0].shape[0]
-            padded = self.axes and local * lax.axis_size(self.axes) > self.n_rows
-            count = self.n_rows - local * lax.axis_index(self.axes) if padded else None
-            rows = Rows(data, weights, count, self.axes, self.chunk_size, self.implementation)
-            return function(replace(rows, differentiated=self.differentiated), *args)
+        def on_device(arrays: dict[str, Any], count: Any, args: tuple[Any, ...]) -> T:
+            options: dict[str, Any] = {name: getattr(self, name) for name in _OPTIONS}
+            rows = Rows(**arrays, **options)
+            if count is not None or rows.capacity > self.n_rows:
+                rows = replace(rows, count=(self.n_rows if count is None else count) - rows.offset)
+            with exact_products():
+                return function(rows, *args)
 
-        if self.mesh is None:
-            return on_device(self.data, self.weights, args)
         split, whole = PartitionSpec(self.axes), PartitionSpec()
-        # Unchecked, a model may write any loop or kernel without declaring which values vary between devices.
-        return jax.shard_map(
-            on_device,
-            mesh=self.mesh,
-            in_specs=(split, split, whole),
-            out_specs=split if per_row else whole,
-            check_vma=False,
-        )(self.data, self.weights, args)
+        mapped = _mapped(on_device, self.mesh, (split, whole, whole), split if per_row else whole)
+        return mapped(_arrays(self), self.count, args)
+
+    def sample(self, key: Any, size: int) -> tuple[Census, tuple[Any, Any]]:
+        def weigh_and_draw(rows: Rows, key: Any) -> tuple[Census, tuple[Any, Any]]:
+            totals = census(rows, self.n_rows)
+            return totals, draw(rows, self.n_rows, totals, key, size)
+
+        return self.run(weigh_and_draw, key)
+
+    def total(self, function: Callable[..., T], *args: Any) -> T:
+        """Merges `function(rows, *args)` over all devices. It is compiled once for each `function`."""
+        return _total(function, self, *args)
+
+    def compute(self, function: Callable[..., T], *args: Any) -> T:
+        """`function(*args)`, which needs no rows, on every device. It is compiled once for each `function`."""
+        return compute(function, self.mesh, *args)
 
     def release(self, result: T) -> T:
         """Unties a replicated result from the mesh, so that it can meet data on any device."""
         if self.mesh is None or is_traced(result):
             return result
         return jax.device_put(jax.device_get(result))
+
+
+_OPTIONS = "axes", "chunk_size", "implementation", "differentiated", "lanes", "longest"
+
+
+def _arrays(shards: Shards) -> dict[str, Any]:
+    return {"data": shards.data, "weights": shards.weights}
+
+
+def _size(mesh: Any, axes: tuple[str, ...]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _mapped(function: Callable[..., T], mesh: Any, in_specs: Any, out_specs: Any) -> Callable[..., T]:
+    if mesh is None:
+        return function
+    # Unchecked, a model may write any loop or kernel without declaring which values vary between devices.
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+@partial(jax.jit, static_argnums=0)
+def _total(function: Callable[..., T], shards: Shards, *args: Any) -> T:
+    return shards.run(lambda rows, *args: rows.merge_shards(function(rows, *args)), *args)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def compute(function: Callable[..., T], mesh: Any, *args: Any) -> T:
+    with exact_products():
+        return _mapped(function, mesh, PartitionSpec(), PartitionSpec())(*args)
 
 
 def differentiable(function: Callable[..., T], shards: Shards, *args: Any) -> T:
@@ -76,56 +129,3 @@ def differentiable(function: Callable[..., T], shards: Shards, *args: Any) -> T:
     wrapped = jax.custom_jvp(function)
     wrapped.defjvp(derivative)
     return wrapped(shards, *args)
-
-
-def place(
-    dataset: Dataset, mesh: Mesh | None = None, chunk_size: int | None = None, implementation: str = "auto"
-) -> Shards:
-    """Puts the rows on `mesh`. Rows that are already sharded, on that mesh or with none given, stay as they lie."""
-    if implementation not in IMPLEMENTATIONS:
-        raise ValueError(f"implementation must be one of {IMPLEMENTATIONS}, not {implementation!r}.")
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise TypeError(f"mesh must be a jax.sharding.Mesh, not a {type(mesh).__name__}.")
-    data, weights, _ = dataset
-    home, axes = _layout((data, weights), mesh)
-    if home is not None:
-        sharding = NamedSharding(home, PartitionSpec(axes))
-        padding = -dataset.n_rows % math.prod(home.shape[axis] for axis in axes)
-        data = jax.tree.map(lambda leaf: _spread(leaf, sharding, padding, "edge"), data)
-        weights = None if weights is None else _spread(weights, sharding, padding, "constant")
-    return Shards(data, weights, dataset.n_rows, home, axes, chunk_size, implementation)
-
-
-def _layout(arrays: Any, mesh: Mesh | None) -> tuple[Mesh | AbstractMesh | None, tuple[str, ...]]:
-    for leaf in jax.tree.leaves(arrays):
-        sharding = jax.typeof(leaf).sharding if is_traced(leaf) else getattr(leaf, "sharding", None)
-        if isinstance(sharding, NamedSharding) and any(sharding.spec) and (mesh is None or mesh == sharding.mesh):
-            axes = sharding.spec[0] or sharding.mesh.axis_names
-            return sharding.mesh, (axes,) if isinstance(axes, str) else tuple(axes)
-    if mesh is None:
-        return None, ()
-    typed = any(isinstance(a, jax.Array) and jax.typeof(a).sharding.mesh.axis_names for a in jax.tree.leaves(arrays))
-    if not typed and jax.sharding.get_abstract_mesh().empty:
-        # Nothing else knows of the mesh, so it must not enter the types of the results or of their gradients.
-        mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    return mesh, tuple(mesh.axis_names)
-
-
-def _spread(array: Any, sharding: NamedSharding, padding: int, mode: Any) -> jax.Array:
-    others = [(0, 0)] * (array.ndim - 1)
-    if isinstance(array, jax.Array):
-        array = jnp.pad(array, [(0, padding), *others], mode) if padding else array
-        explicit = is_traced(array) and sharding.mesh.explicit_axes
-        return jax.sharding.reshard(array, sharding) if explicit else jax.device_put(array, sharding)
-    total = len(array) + padding
-
-    def shard(index: Any) -> np.ndarray:
-        start, stop, _ = index[0].indices(total)
-        if stop <= len(array):
-            return array[start:stop]
-        first = min(start, len(array) - 1)
-        return np.pad(array[first:], [(0, stop - len(array)), *others], mode)[start - first :]
-
-    if not isinstance(sharding.mesh, Mesh):  # Inside jit, a mesh read from a type has no devices.
-        return _spread(jnp.asarray(array), sharding, padding, mode)
-    return jax.make_array_from_callback((total, *array.shape[1:]), sharding, shard)

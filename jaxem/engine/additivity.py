@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.data.convert import Dataset
+from jaxem.data.dataset import Dataset
 from jaxem.data.rows import SHORTEST_CHUNK, Rows
 from jaxem.engine.model import Model, Params, freeze, is_stochastic, thaw
-from jaxem.kernels.precision import exact_products
+from jaxem.precision import exact_products
 from jaxem.trees import take, working_dtype
 
 _PROBE_ROWS = 24
@@ -17,7 +17,7 @@ _PROBE_ROWS = 24
 
 def check_cut_rows(model: Model, params: Params, dataset: Dataset, mesh: Any, chunk_size: int | None) -> None:
     """Probes a few rows, where a fit may have cut the data into chunks or shards."""
-    cut = mesh is not None or dataset.n_rows > (chunk_size or SHORTEST_CHUNK)
+    cut = mesh is not None or not dataset.whole or dataset.n_rows > (chunk_size or SHORTEST_CHUNK)
     if cut and dataset.n_rows > 2 and not hasattr(model, "sweep") and not is_stochastic(model):
         data, weights = take(jax.tree.map(_first_shard, (dataset.data, dataset.weights)), slice(_PROBE_ROWS))
         if fault := find_non_additive(model, params, data, weights):

@@ -1,7 +1,9 @@
-"""`fit`: from the user's arguments to one compiled program, and from a failure back to its cause."""
+"""`fit`: from the user's arguments to compiled programs, and from a failure back to its cause."""
 
 import numbers
+import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -10,16 +12,30 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxem.data.checks import check_finite, check_weights
-from jaxem.data.convert import Dataset
+from jaxem.data import hosts
+from jaxem.data.dataset import Dataset
 from jaxem.engine.additivity import check_cut_rows
+from jaxem.engine.checkpoint import Checkpoint, Keeper
+from jaxem.engine.driver import drive
 from jaxem.engine.gradients import differentiable_fit
-from jaxem.engine.inputs import accept_params, check_count, check_key, load
+from jaxem.engine.identity import describe_arguments
+from jaxem.engine.inputs import (
+    Loaded,
+    accept_params,
+    check_count,
+    check_data,
+    check_key,
+    check_placement,
+    explain,
+    load,
+)
 from jaxem.engine.model import Model, Params, freeze, is_generalised, is_stochastic
-from jaxem.engine.program import Inputs, Settings
+from jaxem.engine.plan import Settings
+from jaxem.engine.program import Inputs, Job
 from jaxem.engine.race import Race
-from jaxem.engine.result import FitResult
-from jaxem.trees import is_traced, take, working_dtype
+from jaxem.engine.result import FitResult, Status
+from jaxem.engine.setup import sample_key
+from jaxem.trees import is_traced, is_tracing, take, working_dtype
 
 # The history holds a number for every pass allowed, so this limit keeps it to tens of megabytes.
 _MAX_PASSES = 10_000_000
@@ -41,6 +57,8 @@ def fit(
     mesh: Mesh | None = None,
     chunk_size: int | None = None,
     implementation: str = "auto",
+    progress: bool = False,
+    checkpoint: str | os.PathLike | Checkpoint | None = None,
 ) -> FitResult:
     """Fits a model by EM from several starts, and returns the best run.
 
@@ -49,7 +67,8 @@ def fit(
 
     Args:
         model: A `Model`, such as a `Mixture`.
-        data: An array (N, D) or (N,), a DataFrame, or a pytree of arrays with one leading row axis.
+        data: An array (N, D) or (N,), a DataFrame, or a pytree of arrays with one leading row axis. A `Stream`,
+            a memmap, an h5py or zarr array, or an array too large for the device is read a block at a time.
         key: The random key for the starts. Restart i is the same for any `n_init`.
         init: Starting parameters, for one run and no key; or a function `key -> params` in place of the model's.
         sample_weight: (N,) Not negative. A row of weight zero affects nothing, whatever it holds.
@@ -62,9 +81,12 @@ def fit(
             "unrolled" differentiates the steps taken, for short runs from a good `init`, and never accelerates.
         race: Which restarts to finish. "auto" gives up, from 50,000 rows on, those that crawl along far behind a
             converged one. None finishes all. A `Race` finishes only the best few.
-        mesh: Devices to spread the rows over. Data that is already sharded is used as it lies.
+        mesh: Devices to spread the rows over, and with a second axis the restarts. Data that is already sharded is
+            used as it lies. If the mesh spans several processes, each gives its own rows.
         chunk_size: Rows to work on at a time. By default it follows from the shapes and the back end.
         implementation: "auto" picks the fastest path that is accurate here. "xla" or "mosaic" insists, or raises.
+        progress: Whether to show a bar with the bound and the restarts still running. Not inside `jit`.
+        checkpoint: A file, or a `Checkpoint`, in which to keep the fit's state. The same call then resumes from it.
 
     Example:
         >>> import jax, jaxem
@@ -73,31 +95,64 @@ def fit(
         >>> sorted(round(mean) for mean in result.params.components.means.ravel().tolist()), bool(result.converged)
         ([1, 21], True)
     """
-    frozen = freeze(model)
+    with hosts.together(mesh):
+        frozen, placement = freeze(model), check_placement(mesh, chunk_size, implementation)
+        settings = _check_settings(model, n_init, max_iter, accelerate, race, gradient)
+        if not is_traced(tol) and not (isinstance(tol, numbers.Real | jax.Array) and 0 <= tol < np.inf):
+            raise ValueError(f"tol must be a number that is zero or more, not {tol!r}.")
+        if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
+            checkpoint = Checkpoint(checkpoint)
+        if init is None or _is_function(init):
+            check_key(key, "Without starting parameters as init, fit")
+        else:
+            settings = settings._replace(n_init=1)
+        if is_stochastic(model):
+            check_key(key, "A stochastic model")
+
+    drawing = partial(sample_key, key if init is None else None)
+    loaded = load(model, data, sample_weight, placement, (frozen, key, init, tol), drawing, settings.n_init > 1)
+    with hosts.together(loaded.source.mesh):
+        check_data(model, loaded.example, loaded.parts)
+        starts = None if init is None else _given_starts(model, loaded.example, key, init, settings.n_init)
+    tolerance: Any = tol if is_traced(tol) else np.asarray(tol, working_dtype())
+    inputs = Inputs(loaded.source, frozen, key if init is None or is_stochastic(model) else None, starts, tolerance)
+    if not is_traced(inputs) and not is_tracing():
+        return _fit_from_host(model, loaded, settings, inputs, checkpoint, progress)
+    if checkpoint is not None:
+        raise TypeError("A checkpoint is written by Python, so it cannot be used inside jit, vmap or grad.")
+    return differentiable_fit(settings, inputs)
+
+
+def _fit_from_host(
+    model: Model, loaded: Loaded, settings: Settings, inputs: Inputs, checkpoint: Checkpoint | None, progress: bool
+) -> FitResult:
+    source, mesh = loaded.source, loaded.source.mesh
+    arguments = describe_arguments(settings, inputs) if checkpoint or hosts.spans_hosts(mesh) else {}
+    for name, text in arguments.items():
+        hosts.check_same(mesh, name, text)
+    job = Job(settings, inputs._replace(source=source.resident()))
+    if hosts.spans_hosts(mesh) and job.setup.sample[1].size >= source.n_rows:  # Only the sample shows all the rows.
+        with hosts.together(mesh):
+            data, weights = jax.device_get(job.setup.sample)
+            check_data(model, loaded.example._replace(data=data, weights=weights, whole=True), loaded.parts)
+    keeper = None if checkpoint is None else Keeper(checkpoint, job, arguments)
+    result = source.release(job.result(drive(job, keeper, progress))[0])
+    if np.isnan(float(result.lower_bound)):
+        with hosts.together(mesh):
+            explain(model, loaded.parts)
+        if int(result.status) == Status.INVALID_INPUT:
+            raise ValueError(result.message)
+    check_cut_rows(model, result.params, loaded.example, mesh, source.chunk_size)
+    return result
+
+
+def _check_settings(model: Model, n_init: Any, max_iter: Any, accelerate: Any, race: Any, gradient: str) -> Settings:
     n_init, max_iter = check_count("n_init", n_init), check_count("max_iter", max_iter, least=0)
     if max_iter > _MAX_PASSES:
         raise ValueError(f"max_iter is {max_iter:,}, and the limit is {_MAX_PASSES:,}.")
-    if not is_traced(tol) and not (isinstance(tol, numbers.Real | jax.Array) and 0 <= tol < np.inf):
-        raise ValueError(f"tol must be a number that is zero or more, not {tol!r}.")
     if race not in (None, "auto") and not isinstance(race, Race):
         raise TypeError(f'race must be "auto", None or a jaxem.Race, not {race!r}.')
-    accelerate = _resolve_acceleration(model, accelerate, gradient)
-
-    dataset, shards = load(model, data, sample_weight, mesh, chunk_size, implementation)
-    if hasattr(model, "check_data"):
-        model.check_data(dataset)
-    starts, n_init = _resolve_starts(model, dataset, key, init, n_init)
-    key = check_key(key, "A stochastic model") if is_stochastic(model) else key if starts is None else None
-    tolerance: Any = tol if is_traced(tol) else np.asarray(tol, working_dtype())
-    settings = Settings(n_init, max_iter, accelerate, race, gradient)
-    result = shards.release(differentiable_fit(settings, Inputs(shards, frozen, key, starts, tolerance)))
-
-    if not is_traced(result):
-        if np.isnan(result.lower_bound):
-            check_weights(dataset.weights)
-            check_finite(*dataset)
-        check_cut_rows(model, result.params, dataset, shards.mesh, chunk_size)
-    return result
+    return Settings(n_init, max_iter, _resolve_acceleration(model, accelerate, gradient), race, gradient)
 
 
 def _resolve_acceleration(model: Model, accelerate: Any, gradient: str) -> bool:
@@ -119,14 +174,14 @@ def _resolve_acceleration(model: Model, accelerate: Any, gradient: str) -> bool:
     return bool(accelerate)
 
 
-def _resolve_starts(model: Model, dataset: Dataset, key: Any, init: Any, n_init: int) -> tuple[Params | None, int]:
-    """The user's starts with a leading axis, or None for the model's own; and their number."""
-    is_function = isinstance(init, jax.tree_util.Partial) or (callable(init) and jax.tree.leaves(init) == [init])
-    if init is not None and not is_function:
-        return take(accept_params(model, init, dataset), None), 1
-    check_key(key, "Without starting parameters as init, fit")
-    if init is None:
-        return None, n_init
+def _is_function(init: Any) -> bool:
+    return isinstance(init, jax.tree_util.Partial) or (callable(init) and jax.tree.leaves(init) == [init])
+
+
+def _given_starts(model: Model, example: Dataset, key: Any, init: Any, n_init: int) -> Params:
+    """The user's starts, with a leading axis."""
+    if not _is_function(init):
+        return take(accept_params(model, init, example), None)
     # Outside the compiled fit, a new function or a changed closure needs no new compilation.
-    start = jax.vmap(lambda number: accept_params(model, init(jax.random.fold_in(key, number)), dataset))
-    return start(jnp.arange(n_init)), n_init
+    start = jax.vmap(lambda number: accept_params(model, init(jax.random.fold_in(key, number)), example))
+    return start(jnp.arange(n_init))

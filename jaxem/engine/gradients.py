@@ -19,11 +19,13 @@ from jaxtyping import Array
 
 from jaxem.data.rows import Rows
 from jaxem.engine.generalised import natural_chart, slope_in
-from jaxem.engine.model import Chart, Model, Params, freeze, is_generalised, is_stochastic, thaw
+from jaxem.engine.model import Chart, Model, Params, is_generalised, is_stochastic, thaw
 from jaxem.engine.passes import local_sums, log_likelihood, log_prior, maximise
-from jaxem.engine.program import Inputs, Origin, Settings, on_devices, pass_key, solve
+from jaxem.engine.plan import Settings
+from jaxem.engine.program import Inputs, Origin, solve
 from jaxem.engine.result import FitResult, Status
-from jaxem.kernels.precision import exact_products
+from jaxem.engine.setup import Setup, set_up
+from jaxem.precision import exact_products
 from jaxem.trees import any_in_batch, choose, typed_like
 
 # GMRES makes one pass over the data for each vector. It keeps this many, and restarts at most this often.
@@ -46,7 +48,7 @@ def _fit(settings: Settings, inputs: Inputs) -> tuple[FitResult, Origin]:
 def _fit_tangent(settings: Settings, primals: tuple[Inputs], tangents: tuple[Inputs]) -> tuple[Any, Any]:
     """Tangents for `params`, `log_likelihood` and `lower_bound`. The rest of a result is a record, and has none."""
     result, origin = out = _fit(settings, *primals)
-    inputs, change = (tree._replace(shards=tree.shards.for_derivatives()) for tree in (*primals, *tangents))
+    inputs, change = (tree._replace(source=tree.source.for_derivatives()) for tree in (*primals, *tangents))
     if settings.gradient == "unrolled":
         params, total, bound = jax.jvp(
             partial(_replay, settings.max_iter, result.params, origin), (inputs,), (change,)
@@ -61,20 +63,20 @@ def _no_tangent(leaf: Array) -> Any:
     return jnp.zeros_like(leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else np.zeros(leaf.shape, jax.dtypes.float0)
 
 
-def _scored(model: Model, params: Params, rows: Rows, key: Array | None = None) -> Scored:
-    data_bound = rows.add_shards(local_sums(model, params, rows, key)[1])
-    return params, log_likelihood(model, params, rows, data_bound), data_bound + log_prior(model, params)
+def _scored(inputs: Inputs, setup: Setup, params: Params, key: Array | None = None) -> Scored:
+    def bounds(rows: Rows, frozen: Any, params: Params, key: Array | None) -> tuple[Array, Array]:
+        data_bound = rows.add_shards(local_sums(thaw(frozen), params, rows, key)[1])
+        return data_bound, data_bound + log_prior(thaw(frozen), params)
+
+    data_bound, bound = inputs.source.run(bounds, setup.frozen, params, key)
+    return params, log_likelihood(inputs.source, setup.frozen, params, data_bound), bound
 
 
 def _replay(max_iter: int, like: Params, origin: Origin, inputs: Inputs) -> Scored:
-    def run(model: Model, rows: Rows, start: Callable[[Array], Params], _: Any, origin: Origin, key: Any) -> Scored:
-        def key_at(index: Array) -> Array | None:
-            stream = pass_key(model, key)
-            return None if stream is None else jax.random.fold_in(jax.random.fold_in(stream, origin.number), index)
-
+    def run(rows: Rows, setup: Setup, origin: Origin) -> Params:
         def em_step(params: Params, index: Array) -> Params:
-            stats, _ = rows.add_shards(local_sums(model, params, rows, key_at(index)))
-            return typed_like(like, maximise(model, params, stats, rows))
+            stats, _ = rows.add_shards(local_sums(setup.model, params, rows, setup.pass_key(origin.number, index)))
+            return typed_like(like, maximise(setup.model, params, stats, rows))
 
         @partial(jax.checkpoint, prevent_cse=False)
         def step(params: Params, index: Array) -> tuple[Params, None]:
@@ -82,10 +84,10 @@ def _replay(max_iter: int, like: Params, origin: Origin, inputs: Inputs) -> Scor
             stepped = lax.cond(any_in_batch(taken), em_step, lambda params, _: params, params, index)
             return choose(taken, stepped, params), None
 
-        params, _ = lax.scan(step, typed_like(like, start(origin.number)), jnp.arange(max_iter))
-        return _scored(model, params, rows, key_at(origin.passes))
+        return lax.scan(step, typed_like(like, setup.start(origin.number)), jnp.arange(max_iter))[0]
 
-    return on_devices(run, inputs, origin, inputs.key)
+    setup = set_up(*inputs[:-1])
+    return _scored(inputs, setup, inputs.source.run(run, setup, origin), setup.pass_key(*origin))
 
 
 def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs) -> Scored:
@@ -101,8 +103,8 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
     zero = jnp.zeros_like(zero)
 
     def near(function: Callable[..., Any], free: Array, inputs: Inputs) -> Any:
-        def run(model: Model, rows: Rows, start: Any, _: Any, free: Array, fitted: Params, number: Array) -> Any:
-            still = thaw(lax.stop_gradient(freeze(model)))
+        def run(rows: Rows, setup: Setup, free: Array, fitted: Params, number: Array) -> Any:
+            model, still = setup.model, thaw(lax.stop_gradient(setup.frozen))
             if is_generalised(model):
                 data, weights = lax.stop_gradient((rows.data, rows.weights))
                 chart = natural_chart(still, fitted, replace(rows, data=data, weights=weights))
@@ -110,10 +112,14 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
                 chart = chart_at(still, fitted)
             params = typed_like(fitted, chart.from_free(unravel(free)))
             # Fixed fields are inputs and not unknowns, or I − ∂M/∂θ would be singular.
-            held = model.hold(params, start(number)) if hasattr(model, "hold") and inputs.starts is not None else params
-            return function(model, held, rows, chart)
+            if hasattr(model, "hold") and inputs.starts is not None:
+                params = model.hold(params, setup.start(number))
+            return function(model, params, rows, chart)
 
-        return on_devices(run, inputs, free, result.params, origin.number)
+        return inputs.source.run(run, set_up(*inputs[:-1]), free, result.params, origin.number)
+
+    def score(free: Array, inputs: Inputs) -> Scored:
+        return _scored(inputs, set_up(*inputs[:-1]), near(lambda model, params, *_: params, free, inputs))
 
     def em_step(model: Model, params: Params, rows: Rows, chart: Chart) -> Array:
         if is_generalised(model):  # A gradient step has the same fixed points, and no inner loop.
@@ -125,7 +131,6 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
     residual, push = jax.jvp(partial(near, em_step, zero), (inputs,), (change,))
     _, pull = jax.linearize(lambda free: near(em_step, free, inputs), zero)
     move = lax.custom_linear_solve(lambda free: free - pull(free), push, _solve, _solve)
-    score = partial(near, lambda model, params, rows, _: _scored(model, params, rows))
     tangents = jax.jvp(score, (zero, inputs), (move, change))[1]
 
     # With tol=0 a run ends as MAX_ITER wherever it is, so its last step must tell.

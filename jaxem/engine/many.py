@@ -11,14 +11,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxem.data.checks import check_finite, check_weights
-from jaxem.data.convert import Dataset, as_dataset
+from jaxem.data.checks import check_weights
+from jaxem.data.convert import narrowed
+from jaxem.data.dataset import Dataset, named
 from jaxem.engine.additivity import check_cut_rows
 from jaxem.engine.fit import fit
-from jaxem.engine.inputs import accept_params, check_key
+from jaxem.engine.inputs import accept_params, check_data, check_key, read
 from jaxem.engine.model import Model, freeze, thaw
 from jaxem.engine.result import FitResult
-from jaxem.trees import is_traced, take, working_dtype, zeros_like
+from jaxem.trees import is_traced, take, zeros_like
 
 # Lengths are padded to a power of two, from this one up. Shorter passes cost no less, and each length is compiled.
 _SHORTEST = 128
@@ -62,13 +63,10 @@ def fit_many(
     if is_traced((datasets, weights, frozen, key)):
         raise TypeError("fit_many sorts the data sets on the host. Inside a JAX transformation, vmap over fit.")
     loaded = [_load(model, index, *pair) for index, pair in enumerate(zip(datasets, weights, strict=True))]
-    row_shape = [leaf.shape[1:] for leaf in jax.tree.leaves(loaded[0].data)]
     buckets = defaultdict(list)
     for index, dataset in enumerate(loaded):
-        if (shape := [leaf.shape[1:] for leaf in jax.tree.leaves(dataset.data)]) != row_shape:
-            raise ValueError(f"Data set {index} has rows of shape {shape}, and data set 0 of shape {row_shape}.")
-        if dataset.columns != loaded[0].columns and None not in (dataset.columns, loaded[0].columns):
-            raise ValueError(f"Data set {index} has the columns {dataset.columns}, and data set 0 {loaded[0].columns}.")
+        with named(dataset.name):
+            dataset.check_like(loaded[0])
         buckets[max(_SHORTEST, 1 << (dataset.n_rows - 1).bit_length())].append(index)
 
     traced = {"tol": options.pop("tol")} if "tol" in options else {}
@@ -96,30 +94,18 @@ def fit_many(
 
 
 def _load(model: Model, index: int, data: Any, weights: Any) -> Dataset:
-    try:
-        dataset = as_dataset(data, weights, table=getattr(model, "tabular", False))
-        if isinstance(data, jax.Array):
-            dataset = dataset._replace(data=np.asarray(data))
+    with named(name := f"Data set {index}"):
+        dataset = narrowed(read(model, np.asarray(data) if isinstance(data, jax.Array) else data, weights))
         check_weights(dataset.weights)
-        if hasattr(model, "check_data"):
-            model.check_data(dataset)
-            check_finite(*dataset)
-    except (ValueError, TypeError) as error:
-        raise type(error)(f"Data set {index}: {error}") from error
-    return dataset
+        check_data(model, dataset, [dataset])
+        if hasattr(model, "check_rows"):
+            model.check_rows(dataset)
+    return dataset._replace(name=name)
 
 
 def _stack(datasets: list[Dataset], length: int) -> tuple[Any, np.ndarray]:
     """The data sets side by side, padded with rows of weight zero."""
-
-    def pad(*leaves: Any) -> np.ndarray:
-        out = np.zeros((len(leaves), length, *leaves[0].shape[1:]), np.result_type(*{leaf.dtype for leaf in leaves}))
-        for row, leaf in zip(out, leaves, strict=True):
-            row[: len(leaf)] = leaf
-        return out
-
-    weights = [np.ones(each.n_rows, working_dtype()) if each.weights is None else each.weights for each in datasets]
-    return jax.tree.map(pad, *(dataset.data for dataset in datasets)), pad(*weights)
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *(dataset.padded(length)[:2] for dataset in datasets))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -129,9 +115,7 @@ def _fit_block(
     @jax.jit
     def fit_one(place: Array) -> FitResult:
         own_key = jax.random.fold_in(key, numbers[place])
-        return fit(
-            thaw(frozen), take(data, place), key=own_key, sample_weight=weights[place], **traced, **dict(options)
-        )
+        return fit(thaw(frozen), Dataset(*take((data, weights), place)), key=own_key, **traced, **dict(options))
 
     if jax.default_backend() != "cpu":
         return jax.vmap(fit_one)(jnp.arange(len(numbers)))

@@ -1,13 +1,14 @@
 """What the engine asks of a model, and the optional hooks that it uses where a model has them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
+
+from jaxem.trees import Static
 
 Params = Any
 Stats = Any
@@ -87,14 +88,17 @@ class Health(NamedTuple):
     flat: Int[Array, ""]
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Static:
-    value: Any
+def init_rows(model: Model) -> int:
+    return getattr(model, "init_rows", INIT_ROWS)
 
 
 def is_stochastic(model: Model) -> bool:
     return getattr(model, "stochastic", False)
+
+
+def is_exact(model: Model) -> bool:
+    """Whether the bound, less any prior, is the log-likelihood."""
+    return getattr(model, "exact", not is_stochastic(model))
 
 
 def is_generalised(model: Model) -> bool:
@@ -116,13 +120,13 @@ def freeze(model: Model) -> Any:
                 f"{type(leaf).__name__} is neither a pytree nor hashable. Make the model a frozen dataclass, and "
                 "register it with jax.tree_util.register_dataclass."
             ) from error
-        return _Static(leaf)
+        return Static(leaf)
 
     return jax.tree.map(wrap, model)
 
 
 def thaw(frozen: Any) -> Any:
     def is_static(node: Any) -> bool:
-        return isinstance(node, _Static)
+        return isinstance(node, Static)
 
     return jax.tree.map(lambda leaf: leaf.value if is_static(leaf) else leaf, frozen, is_leaf=is_static)

@@ -1,5 +1,6 @@
 """The E step and the M step on one device's rows, for whichever hooks a model has."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,12 +9,8 @@ from jaxtyping import Array
 
 from jaxem.data.rows import Rows
 from jaxem.engine.generalised import ascend
-from jaxem.engine.model import Model, Params, Stats, is_generalised
+from jaxem.engine.model import Model, Params, Stats, is_exact, is_generalised, thaw
 from jaxem.trees import working_dtype
-
-
-def prepared(model: Model, rows: Rows, sample: Any = None) -> Model:
-    return model.prepare(sample, rows) if hasattr(model, "prepare") else model
 
 
 def local_sums(model: Model, params: Params, rows: Rows, key: Array | None = None) -> tuple[Stats, Array]:
@@ -37,14 +34,18 @@ def log_prior(model: Model, params: Params) -> Array:
     return jnp.asarray(model.log_prior(params) if hasattr(model, "log_prior") else 0, working_dtype())
 
 
-def maximise(model: Model, params: Params, stats: Stats, rows: Rows) -> Params:
+def maximise(model: Model, params: Params, stats: Stats, rows: Any) -> Params:
+    """Only a generalised M step needs the rows."""
     return ascend(model, params, rows) if is_generalised(model) else model.m_step(params, stats)
 
 
-def log_likelihood(model: Model, params: Params, rows: Rows, data_bound: Array) -> Array:
-    """The log-likelihood, given the bound without its prior. It is NaN where the model cannot tell it."""
+def log_likelihood(source: Any, frozen: Any, params: Params, data_bound: Array) -> Array:
+    """The log-likelihood of all rows, given the bound without its prior. It is NaN where the model cannot tell it."""
+    model = thaw(frozen)
     if hasattr(model, "log_likelihood"):
-        function = jax.tree_util.Partial(model.log_likelihood, params)
-        return rows.add_shards(rows.sum(function, *rows.guess_cost(params)))
-    exact = getattr(model, "exact", not getattr(model, "stochastic", False))
-    return data_bound if exact else jnp.full_like(data_bound, jnp.nan)
+        return source.total(_own_log_likelihood, frozen, params)
+    return data_bound if is_exact(model) else jnp.full((), jnp.nan, data_bound.dtype)
+
+
+def _own_log_likelihood(rows: Rows, frozen: Any, params: Params) -> Array:
+    return rows.sum(partial(thaw(frozen).log_likelihood, params), *rows.guess_cost(params))

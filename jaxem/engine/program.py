@@ -1,44 +1,37 @@
-"""The compiled part of a fit: from rows on their devices to a result."""
+"""The compiled steps of a fit, and their composition into one program for use inside JAX transformations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Int
 
+from jaxem.data.blocks import Blocks
 from jaxem.data.rows import Rows
-from jaxem.data.sample import census, draw
 from jaxem.data.shards import Shards
-from jaxem.engine.model import INIT_ROWS, Model, Params, Stats, is_stochastic, thaw
-from jaxem.engine.passes import local_sums, log_likelihood, maximise, prepared
-from jaxem.engine.race import COSTLY_ROWS, Race
-from jaxem.engine.restarts import run_restarts
+from jaxem.engine.loop import Group, run_batches
+from jaxem.engine.model import Params
+from jaxem.engine.passes import log_likelihood
+from jaxem.engine.plan import Plan, Settings, make_plan
+from jaxem.engine.restarts import Standings, crown, cut, open_group
 from jaxem.engine.result import FitResult
-from jaxem.engine.run import Rules
-from jaxem.kernels.precision import exact_products
-from jaxem.trees import take, typed_like
+from jaxem.engine.setup import Setup, set_up
+from jaxem.engine.streamed import streamed_turn
+from jaxem.trees import Static
 
-# Restart i starts from `fold_in(key, i)`. The sample and a stochastic E step take their keys from the other end.
-_SAMPLE_STREAM, _PASS_STREAM = np.uint32(2**32 - 1), np.uint32(2**32 - 2)
+T = TypeVar("T")
 
-
-class Settings(NamedTuple):
-    """The static arguments of a fit."""
-
-    n_init: int
-    max_iter: int
-    accelerate: bool
-    race: Race | Literal["auto"] | None
-    gradient: str
+_NO_PAUSE = -1
 
 
 class Inputs(NamedTuple):
     """The traced arguments of a fit. `starts` has a leading axis, or is None for the model's own."""
 
-    shards: Shards
+    source: Any
     frozen: Any
     key: Array | None
     starts: Params | None
@@ -52,69 +45,80 @@ class Origin(NamedTuple):
     passes: Int[Array, ""]
 
 
-def solve(settings: Settings, inputs: Inputs) -> tuple[FitResult, Origin]:
-    n_init, max_iter, accelerate, race, _ = settings
-    give_up = race == "auto" and inputs.shards.n_rows >= COSTLY_ROWS and min(n_init, max_iter) > 1
+class Job:
+    """A fit that is set up. Each group is opened, advanced through its stages with a cut between them, and crowned."""
 
-    def run(model: Model, rows: Rows, start: Callable[[Array], Params], totals: Any, key: Any, tol: Array) -> Any:
-        rules = Rules(max_iter, accelerate, give_up, tol, totals.weight, pass_key(model, key))
-        shapes = _shapes(model, rows, jax.eval_shape(start, jnp.zeros((), int)), rules.key)
+    def __init__(self, settings: Settings, inputs: Inputs) -> None:
+        self.source: Shards | Blocks = inputs.source
+        self.setup, self.tol = set_up(*inputs[:-1]), inputs.tol
+        sizes = settings, self.source.n_rows, self.source.length, self.source.n_lanes
+        self.plan: Plan = self.source.compute(make_plan, Static(sizes), self.setup)
 
-        def typed_start(number: Array) -> Params:
-            return typed_like(shapes[0], start(number))
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The loops of a stage. A batch that is half empty hands over to a narrower one."""
+        return self.plan.widths if isinstance(self.source, Shards) else self.plan.widths[:1]
 
-        cut = race if isinstance(race, Race) else None
-        best, restarts = run_restarts(model, rows, totals, rules, typed_start, shapes, n_init, cut)
+    def open(self, first: Any) -> Group:
+        return self.source.compute(open_group, self.plan, self.setup, first)
+
+    def advance(self, group: Group, until: Any, width: int, turns: int = _NO_PAUSE) -> tuple[Group, Any]:
+        """The group after at most `turns` turns, and whether this loop has more to do."""
+        if isinstance(self.source, Blocks):
+            return streamed_turn(self.source, self.plan, self.setup, self.tol, group, until)
+        return loop(width, self.source, self.plan, self.setup, self.tol, group, until, np.int32(turns))
+
+    def cut(self, group: Group) -> Group:
+        return self.source.compute(cut, self.plan, self.setup, group) if len(self.plan.stages) > 1 else group
+
+    def crown(self, group: Group, standings: Standings | None) -> Standings:
+        return self.source.compute(crown, self.plan, self.setup, group, standings)
+
+    def blank(self) -> tuple[Group, Standings]:
+        """Zeros in the shape of a fit's state."""
+
+        def state() -> tuple[Group, Standings]:
+            group = self.open(0)
+            return group, self.crown(group, None)
+
+        return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(state))
+
+    def first_standings(self) -> Standings | None:
+        return self.blank()[1] if len(self.plan.firsts) > 1 else None
+
+    def result(self, standings: Standings) -> tuple[FitResult, Origin]:
+        best, restarts = standings
         (params, _, bound, data_bound, passes), (_, status, n_iter) = best.kept, best.summary
-        total = log_likelihood(model, params, rows, data_bound)
+        total = log_likelihood(self.source, self.setup.frozen, params, data_bound)
         result = FitResult(params, total, bound, n_iter, status, best.history, restarts, best.health)
         return result, Origin(best.number, passes)
 
-    return on_devices(run, inputs, inputs.key, inputs.tol)
+
+@partial(jax.jit, static_argnums=0)
+def loop(width: int, shards: Shards, plan: Plan, *args: Any) -> tuple[Group, Array]:
+    def on_device(rows: Rows, setup: Setup, tol: Array, *state: Any) -> tuple[Group, Array]:
+        leave = 0 if width == plan.widths[-1] else width // 2
+        return run_batches(rows, setup, plan.rules(setup, tol), *state, width=width, leave=leave)  # type: ignore[misc]
+
+    return shards.run(on_device, *args)
 
 
-def on_devices(function: Callable[..., Any], inputs: Inputs, *args: Any) -> Any:
-    """`function(model, rows, start, census, *args)` on each device, with the model prepared for the data."""
+def solve(settings: Settings, inputs: Inputs) -> tuple[FitResult, Origin]:
+    """A whole fit, without a pause."""
+    job = Job(settings, inputs)
 
-    def on_device(rows: Rows, frozen: Any, key: Any, starts: Params | None, *args: Any) -> Any:
-        model, n_rows = thaw(frozen), inputs.shards.n_rows
-        sample: tuple[Any, Any] = None, None
-        with exact_products():
-            totals = census(rows, n_rows)
-            if starts is None or hasattr(model, "prepare"):
-                sample_key = None if starts is not None else jax.random.fold_in(key, _SAMPLE_STREAM)
-                sample = draw(rows, n_rows, totals, sample_key, getattr(model, "init_rows", INIT_ROWS))
-            model = prepared(model, rows, sample[0])
-            start = _own_starts(model, sample, key) if starts is None else partial(take, starts)
-            return function(model, rows, start, totals, *args)
+    def stage(group: Group, until: Any) -> Group:
+        for width in job.widths:
+            group, _ = job.advance(group, until, width)
+        return job.cut(group)
 
-    return inputs.shards.run(on_device, inputs.frozen, inputs.key, inputs.starts, *args)
+    def run_group(standings: Any, first: Any) -> Standings:
+        return job.crown(_fold(stage, job.open(first), job.plan.stages), standings)
+
+    return job.result(_fold(run_group, job.first_standings(), job.plan.firsts))
 
 
-def pass_key(model: Model, key: Any) -> Array | None:
-    return jax.random.fold_in(key, _PASS_STREAM) if is_stochastic(model) else None
-
-
-def _own_starts(model: Model, sample: tuple[Any, Any], key: Array) -> Callable[[Array], Params]:
-    @jax.jit
-    def start(number: Array) -> Params:
-        arguments = (jax.random.fold_in(key, number), *sample)
-        return model.nth_init(*arguments, number) if hasattr(model, "nth_init") else model.init(*arguments)
-
-    return start
-
-
-def _shapes(model: Model, rows: Rows, start: Params, key: Array | None) -> tuple[Params, Stats]:
-    """The types of the parameters and statistics in the loop. A start may be narrower, such as an integer."""
-
-    def step(params: Params) -> tuple[Params, Stats]:
-        stats, _ = local_sums(model, params, rows, key)
-        return maximise(model, params, stats, rows), stats
-
-    stepped, stats = jax.eval_shape(step, start)
-    before, after = (jax.tree.map(jnp.shape, params) for params in (start, stepped))
-    if [(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(start)] != [
-        (path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(stepped)
-    ]:
-        raise ValueError(f"m_step must return parameters like the start, with shapes {before}, not {after}.")
-    return jax.tree.map(lambda a, b: jax.ShapeDtypeStruct(a.shape, jnp.result_type(a, b)), start, stepped), stats
+def _fold(step: Callable[[Any, Any], T], start: Any, values: Sequence[int]) -> T:
+    if len(values) == 1:
+        return step(start, values[0])
+    return lax.scan(lambda state, value: (step(state, value), None), start, jnp.asarray(values))[0]

@@ -11,14 +11,6 @@ from jaxem.engine.run import Point, Run
 from jaxem.engine.stopping import rounding_error
 
 
-class Field(NamedTuple):
-    """The restarts of one group, with a leading axis over them."""
-
-    runs: Run
-    history: Float[Array, "restarts max_iter"]
-    health: Health | None
-
-
 class Entry(NamedTuple):
     """One finished restart. A lower tier beats any bound."""
 
@@ -30,9 +22,8 @@ class Entry(NamedTuple):
     health: Health | None
 
 
-def judge(field: Field) -> Entry:
+def judge(runs: Run, history: Float[Array, "restarts max_iter"], health: Health | None) -> Entry:
     """Gives each restart its final status, and a tier: sound, at the floor, collapsed, failed, or without a fit."""
-    runs, history, health = field
     status, tier = runs.status, jnp.zeros_like(runs.status)
     if health is not None:
         ended, collapsed = (status == Status.CONVERGED) | (status == Status.MAX_ITER), health.collapsed.any(-1)

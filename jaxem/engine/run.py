@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Model, Params, Stats
-from jaxem.engine.passes import local_sums, log_prior, maximise
+from jaxem.engine.passes import log_prior, maximise
 from jaxem.engine.result import Status
 from jaxem.engine.squarem import Squarem
 from jaxem.engine.stopping import Drift, Watch, has_settled, rounding_error, slack
@@ -18,14 +18,14 @@ RUNNING = -1
 
 
 class Rules(NamedTuple):
-    """What a run obeys. `weight` is the data's total, and `key` is None unless the E step is stochastic."""
+    """What a run obeys. `weight` is the data's total."""
 
     max_iter: int
     accelerate: bool
     give_up: bool
+    stochastic: bool
     tol: Float[Array, ""]
     weight: Float[Array, ""]
-    key: Array | None
 
 
 class Point(NamedTuple):
@@ -75,16 +75,16 @@ def begin(number: Array, params: Params, stats_like: Stats, rules: Rules) -> Run
         passes=zero,
         status=jnp.int32(RUNNING),
         watch=Watch(lowest, lowest, zero, jnp.zeros_like(lowest)),
-        drift=None if rules.key is None else Drift.start(params, zero),
+        drift=Drift.start(params, zero) if rules.stochastic else None,
         squarem=Squarem.start(params) if rules.accelerate else None,
     )
 
 
-def advance(model: Model, rows: Rows, rules: Rules, run: Run) -> tuple[Run, Float[Array, ""]]:
-    """One pass over the rows. Returns the new state and the pass's entry in the history."""
+def advance(
+    model: Model, rows: Rows | None, rules: Rules, run: Run, stats: Stats, data_bound: Array
+) -> tuple[Run, Float[Array, ""]]:
+    """What follows the E step of `run.params` over all rows. Returns the new state and its entry in the history."""
     params, index = run.params, run.passes
-    key = None if rules.key is None else jax.random.fold_in(jax.random.fold_in(rules.key, run.number), index)
-    stats, data_bound = rows.add_shards(local_sums(model, params, rows, key))
     bound = data_bound + log_prior(model, params)
     stepped = typed_like(params, maximise(model, params, stats, rows))
 
@@ -92,7 +92,7 @@ def advance(model: Model, rows: Rows, rules: Rules, run: Run) -> tuple[Run, Floa
     plain = jnp.asarray(True) if run.squarem is None else ~run.squarem.on_trial
     sound = jnp.isfinite(bound) & ~_any(jax.tree.map(jnp.isnan, params))
     rounding, allowed = rounding_error(bound, rules.weight), slack(bound, rules.weight)
-    leeway = model.leeway(params) if hasattr(model, "leeway") else 0.0 if key is None else jnp.inf
+    leeway = model.leeway(params) if hasattr(model, "leeway") else jnp.inf if rules.stochastic else 0.0
     faulty = plain & sound & (run.crest - bound > allowed + leeway * rules.weight)
     usable = plain & sound & ~faulty
     # Where a regulariser pulls the bound down, the run follows it, since the higher points were not regularised.

@@ -9,14 +9,14 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxem.data.checks import check_finite, check_weights
+from jaxem.data import hosts
 from jaxem.data.rows import Rows
-from jaxem.data.shards import differentiable
-from jaxem.engine.inputs import accept_params, check_key, load
+from jaxem.data.shards import Shards, differentiable
+from jaxem.engine.inputs import accept_params, check_key, check_placement, explain, load
 from jaxem.engine.model import Model, Params, Stats, freeze, is_stochastic, thaw
-from jaxem.engine.passes import local_sums, log_prior, maximise, prepared
-from jaxem.kernels.precision import exact_products
-from jaxem.trees import is_traced
+from jaxem.engine.passes import local_sums, log_prior, maximise
+from jaxem.engine.setup import set_up
+from jaxem.trees import Static, is_traced
 
 
 def e_step(
@@ -65,26 +65,43 @@ def em_step(
     return _run(True, model, params, key, data, sample_weight, mesh, chunk_size, implementation)
 
 
-def _run(with_m_step: bool, model: Model, params: Params, key: Array | None, *source: Any) -> tuple[Any, Array]:
+def _run(with_m_step: bool, model: Model, params: Params, key: Any, data: Any, sample_weight: Any, *where: Any) -> Any:
     frozen, key = freeze(model), check_key(key, "A stochastic model") if is_stochastic(model) else None
-    dataset, shards = load(model, *source)
-    result, bound = shards.release(_step(with_m_step, shards, frozen, accept_params(model, params, dataset), key))
+    source, parts, example = load(model, data, sample_weight, check_placement(*where), (frozen, params, key))
+    with hosts.together(source.mesh):
+        params = accept_params(model, params, example)
+    step = _in_memory if isinstance(source, Shards) else _out_of_core
+    result, bound = source.release(step(with_m_step, source, frozen, params, key))
     if not is_traced(bound) and not (np.isfinite(seen := float(bound)) and seen):
-        check_weights(dataset.weights, allow_all_zero=not with_m_step)
-        if not np.isfinite(seen):
-            check_finite(*dataset)
+        with hosts.together(source.mesh):
+            explain(model, parts, allow_all_zero=not with_m_step)
     return result, bound
 
 
-@partial(jax.jit, static_argnums=0)
-def _step(with_m_step: bool, *arguments: Any) -> tuple[Any, Array]:
-    def on_device(rows: Rows, frozen: Any, params: Params, key: Array | None) -> tuple[Any, Array]:
-        with exact_products():
-            model = prepared(thaw(frozen), rows)
-            stats, bound = local_sums(model, params, rows, key)
-            if rows.weights is not None:
-                bound = jnp.where(rows.weights.min() < 0, jnp.nan, bound)
-            stats, bound = rows.add_shards((stats, bound))
-            return maximise(model, params, stats, rows) if with_m_step else stats, bound + log_prior(model, params)
+def _sums(rows: Rows, frozen: Any, params: Params, key: Array | None) -> tuple[Stats, Array]:
+    stats, bound = local_sums(thaw(frozen), params, rows, key)
+    return stats, bound if rows.weights is None else jnp.where(rows.weights.min() < 0, jnp.nan, bound)
 
-    return differentiable(lambda shards, *rest: shards.run(on_device, *rest), *arguments)
+
+def _finish(with_m_step: Static, frozen: Any, params: Params, sums: Any, rows: Rows | None = None) -> tuple[Any, Array]:
+    model, (stats, bound) = thaw(frozen), sums
+    return maximise(model, params, stats, rows) if with_m_step.value else stats, bound + log_prior(model, params)
+
+
+@partial(jax.jit, static_argnums=0)
+def _in_memory(with_m_step: bool, *arguments: Any) -> tuple[Any, Array]:
+    def on_device(rows: Rows, frozen: Any, params: Params, key: Array | None) -> tuple[Any, Array]:
+        return _finish(Static(with_m_step), frozen, params, rows.add_shards(_sums(rows, frozen, params, key)), rows)
+
+    def step(shards: Shards, frozen: Any, *rest: Any) -> tuple[Any, Array]:
+        return shards.run(on_device, set_up(shards, frozen).frozen, *rest)
+
+    return differentiable(step, *arguments)
+
+
+def _out_of_core(with_m_step: bool, blocks: Any, frozen: Any, params: Params, key: Any) -> tuple[Any, Array]:
+    frozen = set_up(blocks, frozen).frozen
+    (sums,) = blocks.totals(
+        _sums, lambda block: [(frozen, params, key if key is None else jax.random.fold_in(key, block))]
+    )
+    return blocks.compute(_finish, Static(with_m_step), frozen, params, sums)

@@ -5,14 +5,14 @@ from abc import abstractmethod
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxem.data.convert import Labelled
+from jaxem.data.dataset import Labelled
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Params
 from jaxem.families.family import ROWS_FIRST, Family, PerComponent, Responsibilities, Table
 from jaxem.kernels.dispatch import polynomial_moments
 from jaxem.kernels.forms import Polynomial
-from jaxem.kernels.precision import matmul
 from jaxem.kernels.xla.layout import Layout
+from jaxem.precision import matmul
 from jaxem.trees import working_dtype
 
 Sums = Float[Array, "components features"]

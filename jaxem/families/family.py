@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxem.data.convert import Dataset, Labelled
+from jaxem.data.dataset import Dataset, Labelled
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Health, Params, Stats
 from jaxem.kernels.xla.layout import Layout
@@ -73,7 +73,10 @@ class Family(Protocol):
     def log_prior(self, params: Params) -> Array | float:
         return 0.0
 
-    def prepare(self, sample: Array | None, rows: Rows, n_components: int) -> "Family":
+    def survey(self, sample: Rows, rows: Rows) -> Any:
+        return None
+
+    def prepare(self, sample: Rows, found: Any, n_components: int) -> "Family":
         return self
 
     def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> Params:
@@ -96,6 +99,10 @@ class Family(Protocol):
     def scores(self, params: Params, log_weights: PerComponent, rows: Rows, reduce: Callable[[Array], T]) -> T:
         """`reduce` of each chunk's log joint (K, n), joined along the rows."""
         return rows.map(lambda x: reduce(self._log_joint(params, log_weights, x)[1].T), sum(rows.guess_cost(params)))
+
+    def rebase(self, mass: PerComponent, stats: Stats, old: Params, new: Params) -> Stats:
+        """Statistics that were measured from the parameters `old`, as if from `new`."""
+        return stats
 
     def runs_alone(self, params: Params, log_weights: PerComponent) -> Array:
         return jnp.asarray(False)
@@ -123,5 +130,5 @@ class Family(Protocol):
             raise ValueError(f"log_prob must have shape (rows, components), here {shape}, not {log_prob.shape}.")
         if labels is None:
             return x, log_prob + log_weights
-        possible = (labels[:, None] == jnp.arange(len(log_weights))) | ~(labels[:, None] >= 0)
+        possible = (labels[:, None] == jnp.arange(len(log_weights))) | ((labels == -1) | jnp.isnan(labels))[:, None]
         return x, jnp.where(possible, log_prob + log_weights, -jnp.inf)

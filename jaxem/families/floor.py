@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.data.rows import Rows
+from jaxem.data.summaries import Least
 from jaxem.families.covariance import Structure
 from jaxem.kernels.frame import condition_limit
 from jaxem.kernels.linalg import Stack, diagonal, eigenvalues, is_positive_definite, with_diagonal
@@ -59,8 +60,11 @@ class Before(NamedTuple):
     variances: Float[Array, "components dims"]
 
 
-def measure_grid(sample: Array, rows: Rows) -> Float[Array, " dims"]:
-    """The smallest gap between two values of each column. In data that was not rounded it is next to nothing."""
+def measure_grid(sample: Array, rows: Rows) -> Least:
+    """The smallest gap between two values of each column. In data that was not rounded it is next to nothing.
+
+    It is infinite for a constant column.
+    """
 
     def table(x: Array) -> Array:
         return lax.stop_gradient(x).reshape(len(x), -1).astype(working_dtype())
@@ -76,8 +80,8 @@ def measure_grid(sample: Array, rows: Rows) -> Float[Array, " dims"]:
             ends = (jnp.where(weights[:, None] > 0, jnp.abs(table(x) - ordered[end]), 0) for end in (0, -1))
             return jnp.minimum(step, jnp.minimum(*map(smallest, ends)))
 
-        step = rows.join_shards(rows.fold(narrow, step, 4 * step.nbytes)[None]).min(0)
-    return jnp.where(jnp.isfinite(step), step, 0)
+        step = rows.fold(narrow, step, 4 * step.nbytes)
+    return Least(step)
 
 
 def column_moments(shares: Array, means: Array, variances: Array) -> tuple[Array, Array]:

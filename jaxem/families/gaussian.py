@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxem.data.checks import check_spread
-from jaxem.data.convert import Dataset, Labelled, as_floats
+from jaxem.data.convert import as_floats
+from jaxem.data.dataset import Dataset, Labelled
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Health
 from jaxem.families import floor
@@ -23,8 +24,8 @@ from jaxem.families.priors import NormalInverseWishart
 from jaxem.kernels import gaussian as kernel
 from jaxem.kernels.frame import Gaussians
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, sandwich, symmetric, times, with_diagonal
-from jaxem.kernels.precision import einsum, matmul
 from jaxem.kernels.xla import centred
+from jaxem.precision import einsum, matmul
 from jaxem.trees import divide_or, is_traced, one_hot, per_row
 
 T = TypeVar("T")
@@ -91,11 +92,14 @@ class Gaussian(Family):
             raise ValueError(f'fixed may name "weights", "means" and "covariances", but not {sorted(unknown)}.')
         return replace(self, _fixed=fixed, _prior=self._prior or prior)
 
-    def prepare(self, sample: Array | None, rows: Rows, n_components: int) -> "Gaussian":
-        grid = self.grid
-        if sample is not None and grid is None and self.reg_covar is None:
-            grid = floor.measure_grid(sample, rows)
-        return replace(self, grid=grid, _prior=self._prior and self._prior.completed(rows, n_components))
+    def survey(self, sample: Rows, rows: Rows) -> Any:
+        grid = floor.measure_grid(sample.data, rows) if self.grid is None and self.reg_covar is None else None
+        return grid, self._prior and self._prior.survey(sample, rows)
+
+    def prepare(self, sample: Rows, found: Any, n_components: int) -> "Gaussian":
+        gaps, moments = found
+        grid = self.grid if gaps is None else jnp.nan_to_num(gaps.values, posinf=0)
+        return replace(self, grid=grid, _prior=self._prior and self._prior.completed(sample, moments, n_components))
 
     def log_prob(self, params: GaussianParams, x: Table) -> Float[Array, "rows components"]:
         return centred.logits(Gaussians(jnp.zeros(len(params.means)), params.means, self._stack(params)).centred(), x).T
@@ -167,6 +171,11 @@ class Gaussian(Family):
             stack = self._regularise(stack, jnp.maximum(diagonal(stack), 0))
         stack = jnp.where(per_row(live, stack), stack, self._stack(params))
         return GaussianParams(means, self.structure.unstack(stack))
+
+    def rebase(self, mass: PerComponent, stats: GaussianStats, old: GaussianParams, new: GaussianParams) -> Any:
+        shift = new.means - old.means
+        first = stats.first - mass[:, None] * shift
+        return GaussianStats(first, stats.second - symmetric(outer(stats.first + first, shift, stats.second)))
 
     def chart(self, params: GaussianParams, weights: PerComponent) -> Chart:
         """Changes in each component's whitened frame, where the Fisher information is the identity."""
@@ -241,9 +250,9 @@ class Gaussian(Family):
 
     def check_data(self, dataset: Dataset) -> None:
         if self._prior is not None:
-            self._prior.checked(self.structure, dataset.data.size // dataset.n_rows)
+            self._prior.checked(self.structure, dataset.dims)
         if not is_traced(dataset):
-            check_spread(*dataset)
+            check_spread(dataset)
 
     def check_params(self, params: GaussianParams, n_components: int, dims: int | None) -> GaussianParams:
         if not isinstance(params, GaussianParams):

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.scipy.special import gammaln, multigammaln, xlogy
 from jaxtyping import Array, Float
 
@@ -81,20 +82,24 @@ class NormalInverseWishart:
                     raise ValueError(f"The prior's {name} must be above {least[name]}.")
         return replace(self, **given)
 
-    def completed(self, rows: Rows, n_components: int) -> "NormalInverseWishart":
-        """The prior with its defaults measured from all rows, and `scale` as a matrix."""
-        dims, dtype = rows.data.size // len(rows), working_dtype()
+    def survey(self, sample: Rows, rows: Rows) -> tuple[Array, Array] | None:
+        """The sums that the defaults need, about the sample's mean."""
+        if self.mean is not None and self.scale is not None:
+            return None
+        rough = rough_mean(sample)
+
+        def sums(chunk: Array, weights: Array) -> tuple[Array, Array]:
+            x = ROWS_FIRST.read(chunk, rough.dtype) - rough
+            return (weights[:, None] * jnp.concatenate([x, x * x], 1)).sum(0), weights.sum()
+
+        return rows.sum(sums, 8 * len(rough))
+
+    def completed(self, sample: Rows, found: Any, n_components: int) -> "NormalInverseWishart":
+        """The prior with its defaults from the survey of all rows, and `scale` as a matrix."""
+        dims, dtype = sample.data.size // len(sample), working_dtype()
         mean, scale = self.mean, self.scale
-
-        def average(function: Any) -> Array:
-            def sums(x: Array, weights: Array) -> tuple[Array, Array]:
-                return (weights[:, None] * function(ROWS_FIRST.read(x, dtype))).sum(0), weights.sum()
-
-            return jnp.divide(*rows.add_shards(rows.sum(sums, 8 * dims)))
-
-        if mean is None or scale is None:
-            rough = average(lambda x: x)
-            shift, squares = jnp.split(average(lambda x: jnp.concatenate([x - rough, jnp.square(x - rough)], 1)), 2)
+        if found is not None:
+            rough, (shift, squares) = rough_mean(sample), jnp.split(jnp.divide(*found), 2)
             variances = squares - shift * shift
             varies = variances > jnp.square(jnp.finfo(dtype).eps * rough)
             weak = jnp.where(varies, variances, CONSTANT_VARIANCE) / n_components ** (2 / dims)
@@ -134,6 +139,11 @@ class NormalInverseWishart:
             entries = scale.sum(1) if structure.isotropic else scale
             constant = (self.df / 2 * jnp.log(entries / 2) - gammaln(self.df / 2)).sum()
         return 0.5 * (normal + wishart) + len(stack) * constant
+
+
+def rough_mean(sample: Rows) -> Array:
+    x, weights = lax.stop_gradient((ROWS_FIRST.read(sample.data, working_dtype()), sample.weights))
+    return x[0] + jnp.average(x - x[0], 0, weights)
 
 
 @jax.tree_util.register_dataclass

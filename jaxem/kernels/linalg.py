@@ -10,7 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from jaxem.kernels.precision import einsum, matmul
+from jaxem.precision import einsum, matmul
 
 # On the CPU, jaxlib shares a batched LAPACK call among threads once it is large enough, and two such calls side by
 # side can deadlock (jaxlib 0.10.2). Batches of at most this many D³ stay on the calling thread.

@@ -5,7 +5,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxem.data.rows import Rows
-from jaxem.kernels.precision import matmul
+from jaxem.precision import matmul
 from jaxem.trees import choose, divide_or, first_largest, one_hot
 
 # EM goes on from where these leave off, so they need not converge.

@@ -6,35 +6,37 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxem.data.convert import Dataset, Labelled
+from jaxem.data.checks import on_host
+from jaxem.data.dataset import Dataset, Labelled
 from jaxem.data.rows import Rows
 from jaxem.families.family import ROWS_FIRST
-from jaxem.kernels.precision import matmul
 from jaxem.models.kmeans import Labels
+from jaxem.precision import matmul
 from jaxem.trees import divide_or, one_hot, working_dtype
 
 
 class Classes(NamedTuple):
-    """The weight and mean of each component's labelled rows."""
+    """The weight and sum of each component's labelled rows."""
 
     mass: Float[Array, " components"]
-    means: Float[Array, "components dims"]
+    sums: Float[Array, "components dims"]
 
-
-def table(data: Any) -> Any:
-    return data.data if isinstance(data, Labelled) else data
+    @property
+    def means(self) -> Float[Array, "components dims"]:
+        return divide_or(self.sums, self.mass[:, None], 0)
 
 
 def check(dataset: Dataset, n_components: int) -> None:
     if isinstance(dataset.data, Labelled):
-        labels = np.nan_to_num(np.asarray(dataset.data.labels), nan=-1)
-        used = True if dataset.weights is None else np.asarray(dataset.weights) != 0
+        labels = np.nan_to_num(on_host(dataset.data.labels), nan=-1)
+        used = True if dataset.weights is None else on_host(dataset.weights) != 0
         for row in np.flatnonzero(used & ~np.isin(labels, np.arange(-1, n_components)))[:1]:
-            raise ValueError(f"labels must be from 0 to {n_components - 1}, or -1, but row {row} is {labels[row]:g}.")
+            found = f"row {dataset.first_row + row} is {labels[row]:g}"
+            raise ValueError(f"labels must be from 0 to {n_components - 1}, or -1, but {found}.")
 
 
 def measure(rows: Rows, n_components: int) -> Any:
-    """The `Classes` of all rows, since a sample can miss a few labelled ones. None for data without labels."""
+    """The `Classes` of these rows, since a sample can miss a few labelled ones. None for data without labels."""
     if not isinstance(rows.data, Labelled):
         return None
 
@@ -42,8 +44,7 @@ def measure(rows: Rows, n_components: int) -> Any:
         members = one_hot(chunk.labels, weights, n_components)
         return members.sum(1), matmul(members, ROWS_FIRST.read(chunk.data, working_dtype()))
 
-    mass, total = rows.add_shards(rows.sum(sums, 8 * n_components + rows.guess_cost(())[1]))
-    return Classes(mass, divide_or(total, mass[:, None], 0))
+    return Classes(*rows.sum(sums, 8 * n_components + rows.guess_cost(())[1]))
 
 
 def align(parts: Labels, sample: Labelled, weights: Array, classes: Classes) -> Labels:

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxem.data.checks import check_distinct
-from jaxem.data.convert import Dataset, Labelled, as_floats
+from jaxem.data.checks import check_distinct, check_finite
+from jaxem.data.convert import as_arrays, as_floats
+from jaxem.data.dataset import Dataset, Labelled, table_of
 from jaxem.data.rows import Rows
 from jaxem.engine.inputs import check_count
 from jaxem.engine.model import INIT_ROWS, Chart, Health, Params, Stats, freeze, thaw
@@ -76,8 +77,6 @@ class Mixture(FiniteLatent):
     _classes: known.Classes | None = field(default=None, repr=False)
     _outliers: tuple[Array, Array] | None = field(default=None, repr=False)
 
-    tabular: ClassVar[bool] = True
-
     def __post_init__(self) -> None:
         check_count("n_components", self.n_components)
         if isinstance(self.family, str | type):
@@ -119,19 +118,23 @@ class Mixture(FiniteLatent):
     def init_rows(self) -> int:
         return max(INIT_ROWS, _ROWS_PER_COMPONENT * self.n_components)
 
-    def prepare(self, sample: Any, rows: Rows) -> "Mixture":
-        table = replace(rows, data=known.table(rows.data))
-        family = self._family.prepare(known.table(sample), table, self.n_components)
-        if sample is None:
-            return replace(self, family=family)
-        x = known.table(sample)
-        outliers = farthest_rows(x, table, _OUTLIERS) if rows.capacity > len(x) >= self.init_rows else None
-        return replace(self, family=family, _classes=known.measure(rows, self.n_components), _outliers=outliers)
+    def read(self, data: Any, sample_weight: Any) -> Dataset:
+        return as_arrays(data, sample_weight, table=True)
+
+    def survey(self, sample: Rows, rows: Rows) -> Any:
+        x, table = (replace(part, data=table_of(part.data)) for part in (sample, rows))
+        outliers = farthest_rows(x.data, table, _OUTLIERS) if len(x) >= self.init_rows else None
+        return self._family.survey(x, table), known.measure(rows, self.n_components), outliers
+
+    def prepare(self, sample: Rows, found: Any) -> "Mixture":
+        own, classes, outliers = found
+        family = self._family.prepare(replace(sample, data=table_of(sample.data)), own, self.n_components)
+        return replace(self, family=family, _classes=classes, _outliers=outliers and outliers.rows)
 
     def nth_init(self, key: Array, data: Any, sample_weight: Array, index: Array | int) -> MixtureParams:
         if self.fixed:
             raise ValueError(f"fixed={self.fixed} keeps values from the start, so fit needs init.")
-        x = jnp.asarray(known.table(data), working_dtype()).reshape(len(sample_weight), -1)
+        x = jnp.asarray(table_of(data), working_dtype()).reshape(len(sample_weight), -1)
         pinned = data.labels if isinstance(data, Labelled) else None
         if self._outliers is not None:
             x, sample_weight = map(jnp.concatenate, zip((x, sample_weight), self._outliers, strict=True))
@@ -182,6 +185,9 @@ class Mixture(FiniteLatent):
 
         return chart
 
+    def rebase(self, stats: MixtureStats, old: MixtureParams, new: MixtureParams) -> MixtureStats:
+        return MixtureStats(stats.mass, self._family.rebase(*stats, old.components, new.components))
+
     def runs_alone(self, params: MixtureParams) -> Array:
         return self._family.runs_alone(params.components, _log(params.weights))
 
@@ -192,17 +198,20 @@ class Mixture(FiniteLatent):
         return self._family.diagnose(params.components, _without_traces(stats.mass), stats.components, n_rows)
 
     def check_data(self, dataset: Dataset) -> None:
-        if dataset.n_rows < self.n_components:
+        if dataset.whole and dataset.n_rows < self.n_components:
             raise ValueError(
                 f"The data has {dataset.n_rows} rows, so fewer distinct rows than the {self.n_components} components."
             )
-        table = dataset._replace(data=known.table(dataset.data))
+        table = dataset._replace(data=table_of(dataset.data))
         if self._weights_prior is not None:
             self._weights_prior.checked(self.n_components)
-        if not is_traced(dataset):
-            known.check(dataset, self.n_components)
-            check_distinct(table.data, table.weights, self.n_components)
+        if dataset.whole and not is_traced(dataset):
+            check_distinct(table, self.n_components, "components")
         self._family.check_data(table)
+
+    def check_rows(self, dataset: Dataset) -> None:
+        known.check(dataset, self.n_components)
+        check_finite(dataset._replace(data=table_of(dataset.data)))
 
     def check_params(self, params: MixtureParams, dataset: Dataset | None = None) -> MixtureParams:
         if not isinstance(params, MixtureParams):
@@ -212,7 +221,7 @@ class Mixture(FiniteLatent):
             raise ValueError(f"weights must have shape ({self.n_components},), not {weights.shape}.")
         if not is_traced(weights) and (np.min(seen := np.asarray(weights)) < 0 or abs(seen.sum() - 1) > 1e-3):
             raise ValueError(f"weights must be zero or more and add up to 1, which {seen} do not.")
-        dims = None if dataset is None else known.table(dataset.data).size // dataset.n_rows
+        dims = None if dataset is None else dataset.dims
         return MixtureParams(weights, self._family.check_params(params.components, self.n_components, dims))
 
     @property

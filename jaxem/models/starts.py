@@ -16,10 +16,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxem.data.rows import Rows
+from jaxem.data.summaries import Largest
 from jaxem.families.family import ROWS_FIRST
 from jaxem.kernels.linalg import factor
-from jaxem.kernels.precision import einsum, matmul
 from jaxem.models.kmeans import Columns, Labels, refine, seed
+from jaxem.precision import einsum, matmul
 from jaxem.trees import divide_or, working_dtype
 
 _KINDS = _REFINED, _SEEDS, _WHITENED, _RANDOM = range(4)
@@ -39,7 +40,7 @@ def partition(key: Array, x: Float[Array, "rows dims"], weights: Array, n_parts:
     return jnp.where(kind == _RANDOM, (uniforms[: len(x)] * n_parts).astype(labels.dtype), labels)
 
 
-def farthest_rows(sample: Array, rows: Rows, count: int) -> tuple[Array, Array]:
+def farthest_rows(sample: Array, rows: Rows, count: int) -> Largest:
     """The rows that lie farthest from the sample's centre, and their weights.
 
     A sample seldom holds an outlier, though one can decide the best fit. Tied EM never isolates it by itself.
@@ -47,14 +48,13 @@ def farthest_rows(sample: Array, rows: Rows, count: int) -> tuple[Array, Array]:
     x = lax.stop_gradient(ROWS_FIRST.read(sample, working_dtype()))
     centre, scale = x.mean(0), divide_or(jnp.ones(()), x.std(0), 0)
 
-    def keep(x: Array, weights: Array) -> tuple[Array, Array]:
-        chosen = lax.top_k(jnp.where(weights > 0, jnp.square((x - centre) * scale).sum(1) * weights, -1), count)[1]
-        return x[chosen], weights[chosen]
+    def update(found: Largest, chunk: Array, weights: Array) -> Largest:
+        z, weights = map(jnp.concatenate, zip(found.rows, (ROWS_FIRST.read(chunk, x.dtype), weights), strict=True))
+        keys, chosen = lax.top_k(jnp.where(weights > 0, jnp.square((z - centre) * scale).sum(1) * weights, -1), count)
+        return Largest(keys, (z[chosen], weights[chosen]))
 
-    def update(found: tuple[Array, Array], chunk: Array, weights: Array) -> tuple[Array, Array]:
-        return keep(jnp.concatenate([found[0], ROWS_FIRST.read(chunk, x.dtype)]), jnp.concatenate([found[1], weights]))
-
-    return keep(*rows.join_shards(rows.fold(update, (x[:count], jnp.zeros(count, x.dtype)), 1024 + 4 * x[0].nbytes)))
+    zeros = jnp.zeros(count, x.dtype)
+    return rows.fold(update, Largest(zeros, (x[:count], zeros)), 1024 + 4 * x[0].nbytes)
 
 
 def _standardise(x: Float[Array, "rows dims"], weights: Array, whiten: Array | bool) -> Columns:

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxem
-from jaxem.data.convert import as_dataset
+from jaxem.data.convert import as_arrays, narrowed
+from jaxem.data.placement import Placement, place
 from jaxem.data.rows import Rows
 from jaxem.data.sample import census, draw
-from jaxem.data.shards import place
 from tests.support import KEY, TEXTBOOK, assert_close, assert_same_bits, blobs, mixture, start_near
 
 
@@ -66,7 +66,7 @@ def test_a_row_of_weight_zero_affects_nothing(n):
 
 def sample_of(x, weights, devices):
     mesh = devices and jax.make_mesh((devices,), ("rows",), devices=jax.devices("cpu"))
-    shards = place(as_dataset(x, weights), mesh)
+    shards = place(narrowed(as_arrays(x, weights)), Placement(mesh))
     return jax.jit(lambda s: s.run(lambda rows: draw(rows, len(x), census(rows, len(x)), KEY, 1000)))(shards)
 
 

@@ -6,6 +6,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxem
+from jaxem.data.dataset import Dataset
+from jaxem.data.placement import Placement, place
 from tests.support import KEY, TEXTBOOK, assert_close, blobs, mixture, start_near
 
 X, _, CENTRES = blobs(30_001)
@@ -63,3 +65,13 @@ def test_rows_that_do_not_divide_inside_jit():
     with jax.set_mesh(mesh):
         spread = jax.jit(lambda x: jaxem.em_step(MODEL, START, x, mesh=mesh))(X)
     assert_close(spread, jaxem.em_step(MODEL, START, X), 1e-5)
+
+
+def test_a_second_axis_spreads_the_restarts():
+    X, model = blobs(1001)[0], mixture("diag")
+    mesh = jax.make_mesh((2, 4), ("rows", "other"))
+    shards = place(Dataset(X), Placement(mesh), restarts=True)
+    assert (shards.axes, shards.lanes) == (("rows",), ("other",))
+    spread, alone = (jaxem.fit(model, X, key=KEY, n_init=7, max_iter=4, mesh=m, **TEXTBOOK) for m in (mesh, None))
+    assert len(np.unique(alone.restarts.lower_bound)) > 2
+    assert_close(spread, alone, 1e-5)

@@ -47,7 +47,7 @@ def test_a_finished_restart_stops_costing(monkeypatch):
             jax.debug.callback(scored.append, theta)
             return theta + 0.01 * (theta < 0.6)
 
-    monkeypatch.setattr("jaxem.engine.restarts.schedule", lambda n_init, *_: (n_init, (4, 1)))
+    monkeypatch.setattr("jaxem.engine.plan.schedule", lambda n_init, *_: (n_init, (4, 1)))
     starts = {"key": KEY, "n_init": 16}
     result = jaxem.fit(Counted(), np.arange(4), sample_weight=LINKAGE_COUNTS, **starts)
     jax.effects_barrier()

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxem.kernels.forms import Centred, Moments
-from jaxem.kernels.precision import einsum, matmul
 from jaxem.kernels.xla.layout import Layout, materialise
+from jaxem.precision import einsum, matmul
 
 # Up to this many columns, products written out entry by entry beat matrix products.
 _FEW_DIMS = 4

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxem.kernels.precision import einsum
+from jaxem.precision import einsum
 
 # XLA would otherwise recompute a product, or a strided read, inside each operation that uses it.
 materialise = lax.optimization_barrier

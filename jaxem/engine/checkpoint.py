@@ -1,0 +1,109 @@
+"""Saves the state of a fit as it goes, and takes it up again."""
+
+import numbers
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxem import archive
+from jaxem.data import hosts
+from jaxem.engine.identity import describe_data
+from jaxem.engine.loop import Group
+from jaxem.engine.program import Job
+from jaxem.engine.restarts import Standings
+
+_KIND = "checkpoint"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where a fit keeps its state, and how often.
+
+    Attributes:
+        path: One file. If it exists, the fit goes on from it.
+        seconds: The time between writes. The state is also written after the first passes, on Ctrl-C and at the end.
+    """
+
+    path: str | os.PathLike
+    seconds: float = 30.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike):
+            raise TypeError(f"checkpoint must be a path or a jaxem.Checkpoint, not {self.path!r}.")
+        if not (isinstance(self.seconds, numbers.Real) and self.seconds >= 0):
+            raise ValueError(f"seconds must be a number that is zero or more, not {self.seconds!r}.")
+
+
+class Leg(NamedTuple):
+    """A place in a fit: the group's first restart, the stage's last pass, and which of its loops."""
+
+    first: int
+    until: int
+    loop: int
+
+
+class State(NamedTuple):
+    leg: Leg
+    group: Group
+    standings: Standings | None
+
+
+class Keeper:
+    """The checkpoint of one fit. Of several processes, only the first touches the file."""
+
+    def __init__(self, checkpoint: Checkpoint, job: Job, arguments: dict[str, str]) -> None:
+        self._path, self._seconds, self._job = Path(checkpoint.path), checkpoint.seconds, job
+        self._identity = arguments | {"data": describe_data(job.source), "group size": str(job.plan.group)}
+        self._mesh, self._due = job.source.mesh, -np.inf
+
+    def restore(self) -> State | None:
+        if not hosts.from_leader(self._mesh, self._path.exists()):
+            return None
+        state = State(Leg(0, 0, 0), *self._job.blank())
+        with hosts.together(self._mesh):
+            if hosts.is_leader(self._mesh):
+                state = self._read(state)
+        leg, group, standings = hosts.from_leader(self._mesh, state)
+        finished = leg.first >= self._job.plan.settings.n_init
+        return State(Leg(*map(int, leg)), group, standings if finished or len(self._job.plan.firsts) > 1 else None)
+
+    def offer(self, state: State) -> None:
+        finished = state.leg.first >= self._job.plan.settings.n_init
+        bounds: Any = (
+            state.standings.best.kept.bound if state.standings and state.leg.first else state.group.runs.kept.bound
+        )
+        # A fit that bad input has stopped is not worth keeping, and its file would block the corrected one.
+        failed = np.isnan(np.asarray(bounds)).all()
+        with hosts.together(self._mesh):
+            if not failed and (finished or time.monotonic() >= self._due):
+                self.write(state)
+
+    def write(self, state: State) -> None:
+        if hosts.is_leader(self._mesh):
+            archive.write(self._path, _KIND, {"fit": self._identity, "leg": state.leg}, _by_name(state))
+        self._due = time.monotonic() + self._seconds
+
+    def _read(self, blank: State) -> State:
+        header, saved = archive.read(self._path, _KIND)
+        for name, own in self._identity.items():
+            if (other := header["fit"].get(name)) != own:
+                raise ValueError(
+                    f"The checkpoint {self._path} is of a fit with {'other' if name == 'data' else 'another'} {name}: "
+                    f"it has {other}, and this fit {own}. Use another path, or delete the file to start again."
+                )
+        arrays = _by_name(blank)
+        needed = {name for name in arrays if name.startswith("group") or header["leg"][0] > 0}
+        if needed - set(saved) or any(arrays.get(name, np.zeros(())).shape != saved[name].shape for name in saved):
+            raise ValueError(f"The checkpoint {self._path} is of another model: its parameters or statistics differ.")
+        leaves = [*header["leg"], *(arrays | saved).values()]
+        return jax.tree.unflatten(jax.tree.structure(blank), leaves)
+
+
+def _by_name(state: State) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(state._replace(leg=None))  # type: ignore[arg-type]
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

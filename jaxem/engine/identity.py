@@ -1,0 +1,72 @@
+"""Says which fit this is, in words that are the same in every process and on any devices."""
+
+import dataclasses
+import functools
+import hashlib
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxem.data.rows import Rows
+from jaxem.engine.model import thaw
+from jaxem.engine.plan import Settings
+from jaxem.engine.program import Inputs
+from jaxem.trees import working_dtype
+
+
+def describe_arguments(settings: Settings, inputs: Inputs) -> dict[str, str]:
+    parts = {"model": thaw(inputs.frozen), "key": inputs.key, "init": inputs.starts, "tol": inputs.tol}
+    parts |= {name: value for name, value in settings._asdict().items() if name != "gradient"}
+    return {"precision": working_dtype().name} | {name: describe(value) for name, value in parts.items()}
+
+
+def describe_data(source: Any) -> str:
+    """One pass. The order of the rows does not count, since a stream may shuffle them."""
+    n_rows, checksum = source.total(_checksum)
+    return f"{int(n_rows):,} rows with the checksum {int(checksum):08x}"
+
+
+def describe(value: Any) -> str:
+    """Like `repr`, without addresses, and without fields at their defaults, of which a later version may have more."""
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: (getattr(value, field.name), field.default) for field in dataclasses.fields(value)}
+        given = [
+            f"{name}={text}" for name, (own, usual) in fields.items() if (text := describe(own)) != describe(usual)
+        ]
+        return f"{type(value).__name__}({', '.join(given)})"
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return describe(jax.random.key_data(value))
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        array = np.asarray(value)
+        digest = hashlib.sha256(array.astype(np.float64).tobytes()).hexdigest()[:16]
+        return str(array) if array.ndim == 0 else f"array{array.shape}:{digest}"
+    if isinstance(value, functools.partial):
+        return describe((value.func, value.args, value.keywords) if value.args or value.keywords else value.func)
+    if isinstance(value, tuple | list | dict):
+        return f"({', '.join(map(describe, sorted(value.items()) if isinstance(value, dict) else value))})"
+    if isinstance(value, numbers.Number | str | None):
+        return repr(value)
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def _checksum(rows: Rows) -> tuple[Array, Array]:
+    def sums(chunk: Any, weights: Array) -> tuple[Array, Array]:
+        columns = [leaf.reshape(len(leaf), -1).astype(jnp.float32) for leaf in jax.tree.leaves((chunk, weights))]
+        bits = lax.bitcast_convert_type(jnp.concatenate(columns, axis=1), jnp.uint32)
+        places = _scramble(jnp.arange(1, bits.shape[1] + 1, dtype=jnp.uint32))
+        hashes = _scramble(_scramble(bits + places).sum(1, dtype=jnp.uint32))
+        return (weights > 0).sum(dtype=jnp.uint32), jnp.where(weights > 0, hashes, 0).sum(dtype=jnp.uint32)
+
+    return rows.sum(sums, 4 * rows.guess_cost(())[1] + 16)
+
+
+def _scramble(bits: Array) -> Array:
+    """A permutation of 32-bit words in which each bit affects all others."""
+    for _ in range(2):
+        bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1)
+    return bits ^ (bits >> 15)

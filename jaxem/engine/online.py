@@ -1,0 +1,140 @@
+"""Stepwise EM (Cappé and Moulines, 2009): s ← (1 − γ_t) s + γ_t s(batch), and an M step on s after each batch."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxem.data.convert import narrowed
+from jaxem.data.placement import Placement, place
+from jaxem.data.rows import Rows
+from jaxem.data.sample import weigh
+from jaxem.data.shards import Shards
+from jaxem.engine.inputs import accept_params, check_key, explain, read
+from jaxem.engine.model import Model, Params, Stats, freeze, is_generalised, is_stochastic, thaw
+from jaxem.engine.passes import local_sums
+from jaxem.engine.setup import set_up
+from jaxem.trees import Static, choose, is_traced, typed_like, working_dtype, zeros_like
+
+Schedule = Callable[[Array], Any]
+
+
+def _decay(step: Array) -> Array:
+    """Powers from 1/2 to 1 converge. Those near 1/2 forget the start soonest."""
+    return (step + 1.0) ** -0.6
+
+
+class OnlineState(NamedTuple):
+    """A pytree.
+
+    Attributes:
+        params: The current parameters.
+        stats: The running mean of the statistics, per unit of weight.
+        bound: The running mean of the bound per unit of weight, without any prior.
+        step: The batches that have been used.
+        weight: Their total weight.
+        frozen: The model, with what it has measured on the data given to `init`.
+    """
+
+    params: Params
+    stats: Stats
+    bound: Float[Array, ""]
+    step: Int[Array, ""]
+    weight: Float[Array, ""]
+    frozen: Any
+
+
+@dataclass(frozen=True)
+class OnlineEM:
+    """A pure `init` and `update` for a training loop. Both work inside `jit`, `vmap` and `scan`.
+
+    Args:
+        model: A `Model` whose statistics add over rows.
+        schedule: An optax schedule, or any function from the step to γ in [0, 1]. By default (step + 1) ** -0.6.
+            The first batch always counts in full.
+        total_weight: The rows in the whole data set, against which a prior is weighed. By default, those seen so far.
+
+    Example:
+        >>> import jaxem
+        >>> em = jaxem.OnlineEM(jaxem.Mixture(jaxem.Gaussian("diag"), 1), schedule=lambda step: 1 / (step + 1))
+        >>> state = em.init(jaxem.MixtureParams([1.0], jaxem.GaussianParams([[0.0]], [[1.0]])), [0.0, 2.0])
+        >>> for batch in ([0.0, 2.0], [4.0, 6.0]):
+        ...     state = em.update(state, batch)
+        >>> state.params.components.means.tolist(), state.params.components.covariances.tolist()
+        ([[3.0]], [[5.0]])
+    """
+
+    model: Model
+    schedule: Schedule | None = None
+    _: KW_ONLY
+    total_weight: float | None = None
+
+    def __post_init__(self) -> None:
+        if is_generalised(self.model):
+            raise TypeError(f"Online EM averages statistics, and a {type(self.model).__name__} has none.")
+        if self.schedule is not None and not callable(self.schedule):
+            raise TypeError("schedule must be a function of the step, such as optax.constant_schedule(0.1).")
+
+    def init(self, params: Params, data: Any, sample_weight: Any = None) -> OnlineState:
+        """The state before any update. `data`, such as the first batch, only sets the floor and a default prior."""
+        dataset = narrowed(read(self.model, data, sample_weight))
+        return _init(place(dataset, Placement()), freeze(self.model), accept_params(self.model, params, dataset))
+
+    def update(self, state: OnlineState, data: Any, sample_weight: Any = None, *, key: Any = None) -> OnlineState:
+        """One step. A batch with no weight changes nothing. Nor does a bad one inside `jit`; outside, it raises."""
+        dataset = narrowed(read(self.model, data, sample_weight))
+        if hasattr(self.model, "check_params"):
+            self.model.check_params(state.params, dataset)
+        shards = place(dataset, Placement())
+        new, sound = shards.release(self.step(shards, state, key))
+        if not is_traced(sound) and not sound:
+            self.explain([dataset])
+        return new
+
+    def step(self, shards: Shards, state: OnlineState, key: Any) -> tuple[OnlineState, Array]:
+        """`update` for rows that are in place, and whether it was sound. It is internal."""
+        key = check_key(key, "A stochastic model") if is_stochastic(self.model) else None
+        return _update(shards, state, key, Static(self.schedule or _decay), self.total_weight)
+
+    def explain(self, parts: Any) -> None:
+        """Raises the cause of a step that was not sound. It is internal."""
+        explain(self.model, parts, allow_all_zero=True)
+        raise ValueError(
+            "A step of online EM was not finite. Check that the schedule lies in [0, 1], and use larger batches or a "
+            "prior: the parameters may have ruled out a row."
+        )
+
+
+@jax.jit
+def _init(shards: Shards, frozen: Any, params: Params) -> OnlineState:
+    setup = set_up(shards, frozen, jax.random.key(0), params)
+    key, zero = setup.pass_key(0, 0), jnp.zeros((), working_dtype())  # type: ignore[arg-type]
+    stats = zeros_like(jax.eval_shape(lambda: local_sums(setup.model, params, Rows(*setup.sample), key)[0]))
+    stepped = jax.eval_shape(setup.model.m_step, params, stats)
+    return OnlineState(typed_like(stepped, params), stats, zero, jnp.int32(0), zero, setup.frozen)
+
+
+@jax.jit
+def _update(shards: Shards, *arguments: Any) -> tuple[OnlineState, Array]:
+    def step(rows: Rows, state: OnlineState, key: Any, schedule: Static, total_weight: Any) -> Any:
+        model, old = thaw(state.frozen), state.params
+        own = rows.sum(lambda _, weights: weights.sum(), 4) if rows.weights is None else weigh(rows)[0]
+        sums, weight = rows.add_shards((local_sums(model, old, rows, key), own))
+        # A batch counts by its weight, so that a short one cannot drag the parameters about.
+        rate = jnp.where(state.step == 0, 1, schedule.value(state.step))
+        usual = jnp.where(state.step == 0, weight, state.weight / jnp.maximum(state.step, 1))
+        share = rate * weight / (rate * weight + (1 - rate) * usual)
+        stats, bound = jax.tree.map(lambda a, b: a + share * (b / weight - a), (state.stats, state.bound), sums)
+        seen = state.weight + weight
+        scale = seen if total_weight is None else total_weight
+        params = model.m_step(old, jax.tree.map(lambda leaf: leaf * scale, stats))
+        stats = model.rebase(stats, old, params) if hasattr(model, "rebase") else stats
+        new = typed_like(state[:-1], (params, stats, bound, state.step + 1, seen))
+        finite = jnp.isfinite(bound) & ~jnp.isnan(sum(leaf.sum() for leaf in jax.tree.leaves(params)))
+        sound = finite & (rate >= 0) & (rate <= 1)
+        return OnlineState(*choose(sound, new, state[:-1]), state.frozen), sound | (weight == 0)
+
+    return shards.run(step, *arguments)

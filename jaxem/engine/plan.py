@@ -1,0 +1,99 @@
+"""The shape of a fit: its settings, and how its restarts are grouped and batched."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxem.data.rows import Rows
+from jaxem.engine.model import Params, Stats, is_stochastic
+from jaxem.engine.passes import local_sums, maximise
+from jaxem.engine.race import COSTLY_ROWS, Race
+from jaxem.engine.run import Rules, begin
+from jaxem.engine.schedule import schedule
+from jaxem.engine.setup import Setup
+from jaxem.trees import Static, size_in_bytes, working_dtype
+
+
+class Settings(NamedTuple):
+    """The static arguments of a fit."""
+
+    n_init: int
+    max_iter: int
+    accelerate: bool
+    race: Race | Literal["auto"] | None
+    gradient: str
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Plan:
+    """Restarts run `group` at a time, through loops that advance `widths` of them in turn."""
+
+    settings: Settings
+    give_up: bool
+    group: int
+    widths: tuple[int, ...]
+    _shapes: tuple[tuple[Any, ...], Any]
+
+    @property
+    def shapes(self) -> tuple[Params, Stats]:
+        """The types of one restart's parameters and statistics."""
+        return jax.tree.unflatten(self._shapes[1], self._shapes[0])
+
+    @property
+    def firsts(self) -> range:
+        """The number of each group's first restart."""
+        return range(0, self.settings.n_init, self.group)
+
+    @property
+    def stages(self) -> list[int]:
+        """The passes after which a group is judged."""
+        race, end = self.settings.race, self.settings.max_iter + 1
+        return [race.passes, end] if isinstance(race, Race) and race.passes < end else [end]
+
+    def rules(self, setup: Setup, tol: Array) -> Rules:
+        return _rules(self.settings, self.give_up, setup, tol)
+
+
+def make_plan(sizes: Static, setup: Setup) -> Plan:
+    """`sizes` holds the settings, the rows in all and on each device, and the lanes that share out the restarts."""
+    settings, n_rows, length, n_lanes = sizes.value
+    n_init, max_iter, _, race, _ = settings
+    give_up = race == "auto" and n_rows >= COSTLY_ROWS and min(n_init, max_iter) > 1
+    params, stats = shapes = _shapes(setup)
+    rules = _rules(settings, give_up, setup, jnp.zeros(()))
+    state = jax.eval_shape(lambda params: begin(jnp.zeros((), int), params, stats, rules), params)
+    state_bytes = size_in_bytes(state) + max_iter * working_dtype().itemsize
+    group, widths = schedule(-(-n_init // n_lanes), length, size_in_bytes(params), state_bytes * n_lanes)
+    leaves, structure = jax.tree.flatten(shapes)
+    return Plan(settings, give_up, group * n_lanes, widths, (tuple(leaves), structure))
+
+
+def _rules(settings: Settings, give_up: bool, setup: Setup, tol: Array) -> Rules:
+    weight, noisy = setup.totals.weight, is_stochastic(setup.model)
+    return Rules(settings.max_iter, settings.accelerate, give_up, noisy, tol, weight)
+
+
+def _shapes(setup: Setup) -> tuple[Params, Stats]:
+    """The types of the parameters and statistics in the loop. A start may be narrower, such as an integer."""
+    model, rows, zero = setup.model, Rows(*setup.sample), jnp.zeros((), int)
+
+    def step(params: Params) -> tuple[Params, Stats]:
+        stats, _ = local_sums(model, params, rows, setup.pass_key(zero, zero))
+        return maximise(model, params, stats, rows), stats
+
+    start = jax.eval_shape(setup.start, zero)
+    stepped, stats = jax.eval_shape(step, start)
+    before, after = (jax.tree.map(jnp.shape, params) for params in (start, stepped))
+    if [(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(start)] != [
+        (path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(stepped)
+    ]:
+        raise ValueError(f"m_step must return parameters like the start, with shapes {before}, not {after}.")
+
+    def widest(*leaves: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaves[0].shape, jnp.result_type(*leaves))
+
+    return jax.tree.map(widest, start, stepped), jax.tree.map(widest, stats)

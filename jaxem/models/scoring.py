@@ -1,0 +1,88 @@
+"""Applies a fitted model to each row of data that is in memory or out of core."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool
+
+from jaxem.data.blocks import on_devices, one_behind, pack
+from jaxem.data.convert import narrowed
+from jaxem.data.dataset import Dataset
+from jaxem.data.placement import Placement, place
+from jaxem.data.rows import Rows
+from jaxem.data.shards import Shards, differentiable
+from jaxem.engine.inputs import accept_params, batches_of, explain, read, streams
+from jaxem.engine.model import Params, freeze, thaw
+from jaxem.trees import is_traced
+
+# Gives a value for each of a device's rows, and whether each could be scored.
+Scorer = Callable[[Any, Params, Rows], tuple[Array, Bool[Array, " rows"]]]
+
+
+def score(scorer: Scorer, model: Any, params: Params, data: Any, out: Any = None, sample_weight: Any = None) -> Any:
+    """The values of all rows, in `out` if it is given. Bad values raise, except in rows of weight zero."""
+    if not streams(model, data, (model, params, sample_weight)):
+        values = score_dataset(scorer, model, params, narrowed(read(model, data, sample_weight), fitted=False))
+        return values if out is None else _write(iter([np.asarray(values)]), out, len(values))
+    batches = batches_of(model, data, sample_weight)
+    parts = (values for values, _ in score_blocks(scorer, model, params, batches))
+    return np.concatenate(list(parts)) if out is None else _write(parts, out, batches.n_rows)
+
+
+def score_dataset(scorer: Scorer, model: Any, params: Params, dataset: Dataset) -> Array:
+    shards = place(dataset._replace(weights=None), Placement())
+    values, sound = _score(scorer, shards, freeze(model), accept_params(model, params, dataset))
+    if not is_traced(sound) and not sound:
+        explain(model, [dataset], allow_all_zero=True)
+    return values
+
+
+def score_blocks(scorer: Scorer, model: Any, params: Params, batches: Any) -> Iterator[tuple[Any, Dataset]]:
+    """The values of each block's rows, and those rows."""
+    frozen, explained, blocks = freeze(model), False, []
+
+    def started() -> Iterator[tuple[Array, Array]]:
+        checked = None
+        for block, count in pack(batches):
+            checked = jax.device_put(accept_params(model, params, block)) if checked is None else checked
+            blocks.append(block.rows(slice(count)))
+            yield _score(scorer, on_devices(block, count, Placement()), frozen, checked)
+
+    for values, sound in one_behind(started()):
+        if not sound and not explained:
+            explain(model, batches)
+            explained = True
+        block = blocks.pop(0)
+        yield values[: block.n_rows], block
+
+
+def _write(parts: Iterator[np.ndarray], out: Any, n_rows: int | None) -> Any:
+    written = 0
+    for part in parts:
+        needed = written + len(part) if n_rows is None else n_rows
+        if out.shape[1:] != part.shape[1:] or out.shape[0] < needed or n_rows not in (None, out.shape[0]):
+            shape = ("N" if n_rows is None else n_rows, *part.shape[1:])
+            raise ValueError(f"out must have shape {shape}, with a row for each of the data's, not {out.shape}.")
+        if out.dtype.kind != "f" and (part.astype(out.dtype) != part).any():
+            raise TypeError(f"out has type {out.dtype}, which cannot hold these {part.dtype} values.")
+        out[written : written + len(part)] = part
+        written += len(part)
+    if written < out.shape[0]:
+        raise ValueError(f"out has {out.shape[0]:,} rows, but the stream gave only {written:,}.")
+    return out
+
+
+@partial(jax.jit, static_argnums=0)
+def _score(scorer: Scorer, *arguments: Any) -> tuple[Array, Array]:
+    def on_device(rows: Rows, frozen: Any, params: Params) -> tuple[Array, Array]:
+        values, sound = scorer(thaw(frozen), params, rows)
+        return values, sound.all()[None]
+
+    def on_all(shards: Shards, *rest: Any) -> tuple[Array, Array]:
+        return shards.run(on_device, *rest, per_row=True)
+
+    values, sound = differentiable(on_all, *arguments)
+    return values, sound.all()

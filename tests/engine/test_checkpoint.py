@@ -1,0 +1,143 @@
+import contextlib
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxem
+from jaxem import archive
+from jaxem.engine import driver, schedule
+from tests.support import KEY, assert_close, assert_same_bits, blobs, mixture, python, stream_of
+
+X, MODEL = blobs(spread=1.5)[0], mixture("diag")
+
+# Dies in the middle of its third write.
+KILLED = """
+import os, signal, sys, numpy as np, jaxem
+from jaxem.engine import driver
+from tests.engine.test_checkpoint import KEY, MODEL, X
+
+savez, writes = np.savez, []
+def dying(file, **arrays):
+    savez(file, **arrays)
+    writes.append(None)
+    if len(writes) == 3:
+        file.truncate(file.tell() // 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+np.savez, driver._FIRST_TURNS, driver._SECONDS = dying, 5, 0
+jaxem.fit(MODEL, X, key=KEY, checkpoint=jaxem.Checkpoint(sys.argv[1], seconds=0))
+"""
+
+ENDLESS = """
+import sys, numpy as np, jaxem
+from tests.support import KEY, TEXTBOOK, Linkage
+data = np.arange(1_000_000) % 4
+jaxem.fit(Linkage(), data, key=KEY, max_iter=1_000_000, checkpoint=sys.argv[1], **TEXTBOOK)
+"""
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the killed process runs on the CPU")
+def test_a_fit_killed_in_mid_write_resumes_to_the_same_bits(tmp_path):
+    path = tmp_path / "fit.npz"
+    process = python("-c", KILLED, path)
+    expected = jaxem.fit(MODEL, X, key=KEY)
+    errors = process.communicate()[1]
+    assert process.returncode == -signal.SIGKILL, errors
+    assert archive.read(path, "checkpoint")[1]["group.runs.passes"].sum() == 6
+    assert_same_bits(jaxem.fit(MODEL, X, key=KEY, checkpoint=path), expected)
+
+
+def test_ctrl_c_stops_a_fit_that_would_take_hours(tmp_path):
+    path = tmp_path / "fit.npz"
+    process = python("-c", ENDLESS, path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    try:
+        while not path.exists() and process.poll() is None:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in process.communicate(timeout=60)[1]
+    finally:
+        process.kill()
+    assert archive.read(path, "checkpoint")[1]["group.runs.passes"].sum() > 0
+
+
+def test_groups_and_races_resume_from_any_pause(tmp_path, monkeypatch):
+    for backend in ("CPU", "ACCELERATOR"):
+        monkeypatch.setattr(schedule, backend, schedule.CPU._replace(state_bytes=2000))
+    monkeypatch.setattr(driver, "_FIRST_TURNS", 4)
+    monkeypatch.setattr(driver, "_SECONDS", 0)
+    options = {"key": KEY, "n_init": 5, "max_iter": 9, "race": jaxem.Race(3, 2)}
+    expected, write, path = jaxem.fit(MODEL, X, **options), archive.write, tmp_path / "fit.npz"
+    legs = []
+
+    def crash(path, kind, header, arrays):
+        write(path, kind, header, arrays)
+        legs.append(header["leg"])
+        if header["leg"].first < 5:
+            raise MemoryError
+
+    monkeypatch.setattr(archive, "write", crash)
+    result = None
+    while result is None:
+        with contextlib.suppress(MemoryError):
+            result = jaxem.fit(MODEL, X, checkpoint=path, **options)
+    assert len({leg[:2] for leg in legs}) >= 5
+    assert_same_bits(result, expected)
+
+
+def test_a_stream_resumes_without_repeating_its_passes(tmp_path):
+    path, passes = tmp_path / "fit.npz", []
+
+    def batches():
+        passes.append(None)
+        if len(passes) == 12:
+            raise KeyboardInterrupt
+        return [X[:100], X[100:]]
+
+    with pytest.raises(KeyboardInterrupt):
+        jaxem.fit(MODEL, jaxem.Stream(batches), key=KEY, checkpoint=path)
+    result = jaxem.fit(MODEL, jaxem.Stream(batches), key=KEY, checkpoint=path)
+    assert_same_bits(result, jaxem.fit(MODEL, stream_of(X), key=KEY))
+    assert len(passes) == 4 + 1 + 4 + result.restarts.n_iter.max()
+
+
+def test_a_checkpoint_of_another_fit_is_refused_by_name_and_kept(tmp_path):
+    path, changed = tmp_path / "fit.npz", X.copy()
+    changed[311, 1] = np.nan
+    with pytest.raises(ValueError, match="NaN"):
+        jaxem.fit(MODEL, changed, key=KEY, checkpoint=path)
+    jaxem.fit(MODEL, X, key=KEY, checkpoint=path)
+    changed[311, 1], before = X[311, 1] + 1e-3, path.read_bytes()
+    for words, arguments in {
+        "another model: .*n_components=3.*n_components=2": {"model": mixture("diag", 2)},
+        "other data": {"data": changed},
+        "other data: it has 600 rows": {"sample_weight": np.full(len(X), 2)},
+        "another key": {"key": jax.random.key(1)},
+        "another tol": {"tol": 1e-3},
+    }.items():
+        with pytest.raises(ValueError, match=words):
+            jaxem.fit(**{"model": MODEL, "data": X, "key": KEY, "checkpoint": path, **arguments})
+    with pytest.raises(ValueError, match="holds a checkpoint, not a model"):
+        jaxem.load(path)
+    assert path.read_bytes() == before
+
+
+def test_a_checkpoint_of_version_1_resumes(tmp_path):
+    path = shutil.copy(Path(__file__).parents[1] / "fixtures" / "checkpoint_v1.npz", tmp_path)
+    x = np.array([0, 1, 2, 3, 5, 8, 9, 10, 12, 13], np.float32)
+    resumed, fresh = (
+        jaxem.fit(mixture("diag", 2), x, key=KEY, n_init=2, max_iter=50, checkpoint=c) for c in (path, None)
+    )
+    assert resumed.converged
+    assert_close(resumed.params, fresh.params, 1e-4)
+
+
+def test_progress_shows_the_bound_and_changes_nothing(capsys):
+    quiet = jaxem.fit(MODEL, X, key=KEY)
+    assert capsys.readouterr() == ("", "")
+    assert_same_bits(jaxem.fit(MODEL, X, key=KEY, progress=True), quiet)
+    assert f"bound={float(quiet.lower_bound):.8g}, running=0/4" in capsys.readouterr().err

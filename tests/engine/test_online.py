@@ -1,0 +1,57 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxem
+from tests.support import (
+    KEY,
+    assert_close,
+    assert_same_bits,
+    blobs,
+    mixture,
+    scipy_log_likelihood,
+    sklearn_steps,
+    start_near,
+    stream_of,
+)
+
+X, LABELS, CENTRES = blobs(60_000, spread=2.0)
+MODEL, START = mixture(), start_near(CENTRES)
+
+
+@pytest.mark.parametrize("covariance", ["full", "tied", "diag"])
+def test_averaged_statistics_follow_the_moving_means(covariance):
+    """With one component and γ = 1/t, the result is the mean and covariance of all rows so far."""
+    em = jaxem.OnlineEM(mixture(covariance, 1), lambda step: 1 / (step + 1))
+    start, x = start_near(CENTRES[:1] + 100, covariance), X[np.argsort(LABELS[:900])] + 100
+    state, _ = jax.lax.scan(lambda s, batch: (em.update(s, batch), None), em.init(start, x), x.reshape(9, 100, 3))
+    assert_close(state.params, sklearn_steps(start, x, covariance, 1), 1e-4)
+
+
+def test_a_rate_of_one_is_batch_em_and_a_bad_batch_changes_nothing():
+    em, x = jaxem.OnlineEM(MODEL, optax.constant_schedule(1.0)), X[:500]
+    state = em.update(em.update(em.init(START, x), x), x)
+    assert_close(state.params, sklearn_steps(START, x, "full", 2), 1e-5)
+    bad = np.where(np.arange(500)[:, None] == 3, np.nan, x)
+    assert_same_bits(jax.jit(em.update)(state, bad), state)
+    with pytest.raises(ValueError, match="row 3, column 0"):
+        em.update(state, bad)
+
+
+def test_two_passes_come_close_to_the_batch_optimum():
+    passes = []
+    stream = jaxem.Stream(lambda: passes.append(None) or stream_of(X).make_batches())
+    state = jaxem.fit_online(MODEL, stream, key=KEY, batch_size=256)
+    best = sklearn_steps(state.params, X, "full", 100, tol=1e-7)
+    assert len(passes) == 2
+    assert scipy_log_likelihood(best, X) - scipy_log_likelihood(state.params, X) < 1e-3 * len(X)
+
+
+def test_sorted_rows_and_bad_ones_are_refused():
+    with pytest.raises(ValueError, match="random order"):
+        jaxem.fit_online(MODEL, X[np.argsort(LABELS)], key=KEY, batch_size=256)
+    for row, place in ((705, "batch 3: .* row 4,"), (50_734, "batch 5: .* row 45000,")):
+        with pytest.raises(ValueError, match=place):
+            bad = np.where(np.arange(len(X))[:, None] == row, np.nan, X)
+            jaxem.fit_online(MODEL, stream_of(bad), key=KEY, batch_size=256)
