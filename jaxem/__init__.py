@@ -3,6 +3,7 @@
 from jaxem import testing
 from jaxem.analysis.decompose import decompose
 from jaxem.data.dataset import Labelled
+from jaxem.data.levels import encode
 from jaxem.data.stream import Stream
 from jaxem.engine.checkpoint import Checkpoint
 from jaxem.engine.fit import fit
@@ -13,39 +14,84 @@ from jaxem.engine.online import OnlineEM, OnlineState
 from jaxem.engine.race import Race
 from jaxem.engine.result import FitResult, Status
 from jaxem.engine.steps import e_step, em_step
+from jaxem.families.bernoulli import Bernoulli, BernoulliParams
+from jaxem.families.binomial import Binomial, BinomialParams
+from jaxem.families.categorical import Categorical, CategoricalParams
 from jaxem.families.exponential import ExponentialFamily
 from jaxem.families.family import Family
+from jaxem.families.gamma import Gamma, GammaParams
 from jaxem.families.gaussian import Gaussian, GaussianParams
-from jaxem.families.priors import Dirichlet, NormalInverseWishart, Prior
+from jaxem.families.low_rank import LowRankGaussian, LowRankParams
+from jaxem.families.multinomial import Multinomial, MultinomialParams
+from jaxem.families.poisson import Poisson, PoissonParams
+from jaxem.families.priors import Beta, Dirichlet, GammaPrior, NormalInverseWishart, Prior, Weak
+from jaxem.families.product import Product
+from jaxem.families.regression import LinearRegression, LinearRegressionParams
+from jaxem.families.student_t import StudentT, StudentTParams
+from jaxem.families.von_mises_fisher import VonMisesFisher, VonMisesFisherParams
 from jaxem.models.discrete import DiscreteLatent
+from jaxem.models.factor_analysis import FactorAnalysis, FactorAnalysisParams
+from jaxem.models.hmm import HMM, HMMParams
 from jaxem.models.mixture import Mixture, MixtureParams
+from jaxem.models.variational import VariationalMixture, VariationalParams
 from jaxem.serialization import load, save
 
 __all__ = [
+    "HMM",
+    "Bernoulli",
+    "BernoulliParams",
+    "Beta",
+    "Binomial",
+    "BinomialParams",
+    "Categorical",
+    "CategoricalParams",
     "Chart",
     "Checkpoint",
     "Dirichlet",
     "DiscreteLatent",
     "ExponentialFamily",
+    "FactorAnalysis",
+    "FactorAnalysisParams",
     "Family",
     "FitResult",
+    "Gamma",
+    "GammaParams",
+    "GammaPrior",
     "Gaussian",
     "GaussianParams",
+    "HMMParams",
     "Health",
     "Labelled",
+    "LinearRegression",
+    "LinearRegressionParams",
+    "LowRankGaussian",
+    "LowRankParams",
     "Mixture",
     "MixtureParams",
     "Model",
+    "Multinomial",
+    "MultinomialParams",
     "NormalInverseWishart",
     "OnlineEM",
     "OnlineState",
+    "Poisson",
+    "PoissonParams",
     "Prior",
+    "Product",
     "Race",
     "Status",
     "Stream",
+    "StudentT",
+    "StudentTParams",
+    "VariationalMixture",
+    "VariationalParams",
+    "VonMisesFisher",
+    "VonMisesFisherParams",
+    "Weak",
     "decompose",
     "e_step",
     "em_step",
+    "encode",
     "fit",
     "fit_many",
     "fit_online",

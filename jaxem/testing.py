@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxem.data.convert import narrowed
+from jaxem.data.dataset import Sequences
 from jaxem.engine.additivity import find_non_additive
 from jaxem.engine.fit import fit
 from jaxem.engine.inputs import read
@@ -14,7 +15,6 @@ from jaxem.engine.model import Model, is_stochastic
 from jaxem.engine.program import loop
 from jaxem.engine.result import Status
 from jaxem.engine.steps import e_step
-from jaxem.trees import take
 
 # Enough passes for a faulty M step to show.
 _PASSES = 30
@@ -40,8 +40,8 @@ def check_model(model: Model, data: Any, *, key: Array | None = None, init: Any 
         init: Starting parameters, in place of the model's own.
     """
     key = jax.random.key(0) if key is None else key
-    data = jax.device_get(narrowed(read(model, data)).data)
-    n_rows = len(jax.tree.leaves(data)[0])
+    dataset = narrowed(read(model, data))
+    data, n_rows = dataset._replace(data=jax.device_get(dataset.data)), dataset.n_rows
     options: dict[str, Any] = {"key": key, "n_init": 1, "max_iter": _PASSES, "accelerate": False, "chunk_size": n_rows}
     result = fit(model, data, init=init, **options)
     _require(result.status != Status.NON_FINITE, "The bound or the parameters became NaN or infinite.")
@@ -52,11 +52,14 @@ def check_model(model: Model, data: Any, *, key: Array | None = None, init: Any 
     if is_stochastic(model):
         return
 
-    params, counts = result.params, 1 + np.asarray(jax.random.randint(key, (n_rows,), 0, 3))
-    _require(not (fault := find_non_additive(model, params, data)), fault)
+    # A unit is a row, or a whole sequence.
+    units = np.cumsum(data.data.first) - 1 if isinstance(data.data, Sequences) else np.arange(n_rows)
+    params, counts = result.params, 1 + np.asarray(jax.random.randint(key, (n_rows,), 0, 3))[units]
+    if not hasattr(model, "sweep"):
+        _require(not (fault := find_non_additive(model, params, data.data)), fault)
     weighted = e_step(model, params, data, counts, chunk_size=n_rows)
     mesh = jax.make_mesh((jax.local_device_count(),), ("rows",), devices=jax.local_devices())
-    repeated = take(data, np.repeat(np.arange(n_rows), counts))
+    repeated = data.rows(np.concatenate([np.flatnonzero(counts > copy) for copy in range(counts.max())]))
     cut = e_step(model, params, data, counts, mesh=mesh, chunk_size=max(n_rows // 7, 1))
     _require(_close(weighted, cut), "e_step is not additive: chunks or shards change its result.")
     _require(

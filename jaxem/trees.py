@@ -49,6 +49,14 @@ def inner(a: T, b: T) -> Array:
     return (ravel_pytree(a)[0] * ravel_pytree(b)[0]).sum()
 
 
+def compensated_add(sums: tuple[T, T], term: T) -> tuple[T, T]:
+    """Kahan's summation. `sums` is the total, and what rounding has added to it so far."""
+    total, excess = sums
+    corrected = jax.tree.map(jnp.subtract, term, excess)
+    new = jax.tree.map(jnp.add, total, corrected)
+    return new, jax.tree.map(lambda n, t, c: (n - t) - c, new, total, corrected)
+
+
 def choose(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
@@ -100,7 +108,7 @@ def per_row(values: Array, like: Array) -> Array:
     return jnp.expand_dims(values, tuple(range(1, like.ndim)))
 
 
-def divide_or(numerator: Array, denominator: Array, fallback: Array | float) -> Array:
+def divide_or(numerator: Array | float, denominator: Array, fallback: Array | float) -> Array:
     """The quotient where the denominator is positive, with no NaN in the value or its gradient elsewhere."""
     empty = denominator <= 0
     return jnp.where(empty, fallback, numerator / jnp.where(empty, 1, denominator))

@@ -22,12 +22,9 @@ _ROUNDING_ROWS = 2048
 _USE_FLOAT64 = 'enable float64 with jax.config.update("jax_enable_x64", True)'
 
 
-def column_label(index: int | np.integer, columns: tuple[Any, ...] | None) -> str:
-    return f"column {index}" if columns is None else f"column {index} ({columns[index]!r})"
-
-
-def blocks(array: Any, weights: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def blocks(dataset: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields row numbers and rows as a matrix, a block at a time, without the rows of weight zero."""
+    (array, weights), columns = dataset[:2], slice(None) if dataset.picked is None else list(dataset.picked)
     step = max(_BLOCK // max(array.size // len(array), 1), 64)
     for start in range(0, len(array), step):
         if start == step:  # The first block is often enough. If it is not, one transfer beats many.
@@ -35,7 +32,7 @@ def blocks(array: Any, weights: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         rows = _fetch(array, start, step)
         used = np.arange(len(rows)) if weights is None else np.flatnonzero(_fetch(weights, start, step))
         if len(used):
-            yield start + used, rows.reshape(len(rows), -1)[used]
+            yield start + used, rows.reshape(len(rows), -1)[used][:, columns]
 
 
 def _fetch(array: Any, start: int, count: int) -> np.ndarray:
@@ -79,18 +76,18 @@ def check_total_weight(total: float, n_used: int) -> None:
 def refuse(dataset: Dataset, is_bad: Callable[[np.ndarray], np.ndarray], why: str) -> None:
     """Raises at the first entry that `is_bad` marks in a matrix of rows. `why` goes on from its value and place."""
     for path, leaf in jax.tree.leaves_with_path(dataset.data):
-        for numbers, rows in blocks(leaf, dataset.weights):
+        for numbers, rows in blocks(dataset._replace(data=leaf)):
             for row, column in np.argwhere(is_bad(rows))[:1]:
                 value = float(rows[row, column])
                 what = "NaN (a missing value)" if np.isnan(value) else "infinity" if np.isinf(value) else f"{value:.7g}"
-                place = f"row {dataset.first_row + numbers[row]}, {column_label(column, dataset.columns)}"
+                place = f"{dataset.row_label(numbers[row])}, {dataset.column_label(column)}"
                 raise ValueError(f"The data{jax.tree_util.keystr(path)} holds {what} in {place}{why}")
 
 
-def check_finite(dataset: Dataset, missing: Any = False) -> None:
-    """Refuses NaN, infinity, and values too large to square. `missing` allows NaN, in all columns or in each."""
+def check_finite(dataset: Dataset, missing: bool = False, cure: str = "") -> None:
+    """Refuses infinity, values too large to square, and NaN unless values may be `missing`."""
     limit = np.sqrt(np.finfo(working_dtype()).max, dtype=np.float64) / 1e4
-    advice = ". Drop the row, fill it in, or give it a sample_weight of zero."
+    advice = f". Drop the row, fill it in, or give it a sample_weight of zero.{cure}"
     refuse(dataset, lambda rows: ~np.isfinite(rows) & ~(np.isnan(rows) & missing), advice)
     advice = f", which is too large to square. Rescale the column, or {_USE_FLOAT64}."
     refuse(dataset, lambda rows: np.abs(rows.astype(np.float64)) >= limit, advice)
@@ -98,7 +95,7 @@ def check_finite(dataset: Dataset, missing: Any = False) -> None:
 
 def check_distinct(dataset: Dataset, needed: int, what: str) -> None:
     seen: set[bytes] = set()
-    for _, rows in blocks(dataset.data, dataset.weights):
+    for _, rows in blocks(dataset):
         for part in (rows[: 2 * needed], rows):
             seen.update(row.tobytes() for row in part + 0.0)  # Adding zero makes -0.0 the same as 0.0.
             if len(seen) >= needed:
@@ -106,17 +103,25 @@ def check_distinct(dataset: Dataset, needed: int, what: str) -> None:
     raise ValueError(f"The data has {len(seen)} distinct rows, fewer than the {needed} {what}. Lower n_{what}.")
 
 
+def check_observed(dataset: Dataset) -> None:
+    unseen = np.ones(dataset.dims, bool)
+    for _, rows in blocks(dataset):
+        if not (unseen := unseen & np.isnan(rows).all(0)).any():
+            return
+    raise ValueError(f"The data in {dataset.column_label(unseen.argmax())} is all missing. Drop the column.")
+
+
 def check_spread(dataset: Dataset) -> None:
     """Refuses a column so small that its variance would underflow, and pass for that of a constant."""
     limit = np.sqrt(np.finfo(working_dtype()).tiny, dtype=np.float64) * 1e3
-    largest, columns = np.zeros(dataset.dims), dataset.columns
-    for _, rows in blocks(dataset.data, dataset.weights):
+    largest = np.zeros(dataset.dims)
+    for _, rows in blocks(dataset):
         largest = np.fmax(largest, np.fmax.reduce(np.abs(rows.astype(np.float64))))
         if not ((largest > 0) & (largest < limit)).any():
             return
     for column in np.flatnonzero((largest > 0) & (largest < limit))[:1]:
         raise ValueError(
-            f"The data in {column_label(column, columns)} is at most {largest[column]:.3g}, which is too small to "
+            f"The data in {dataset.column_label(column)} is at most {largest[column]:.3g}, which is too small to "
             f"square. Rescale the column, or {_USE_FLOAT64}."
         )
 
@@ -131,7 +136,7 @@ def check_range(dataset: Dataset, dtype: np.dtype) -> None:
 
 def check_rounding(dataset: Dataset, dtype: np.dtype) -> None:
     """Refuses a cast that would blur a column, as float32 blurs timestamps."""
-    array, weights, columns = dataset[:3]
+    array, weights = dataset[:2]
     used = None if weights is None else np.flatnonzero(np.asarray(weights))
     count = len(array if used is None else used)
     picks = np.linspace(0, count - 1, min(count, _ROUNDING_ROWS)).astype(int)
@@ -140,7 +145,7 @@ def check_rounding(dataset: Dataset, dtype: np.dtype) -> None:
     for index, values in enumerate(sample.T):
         if (step := _blur(values[np.isfinite(values)], dtype)) > 0:
             raise ValueError(
-                f"{dtype} rounds {column_label(index, columns)} to steps of about {step:.3g}, which is too coarse "
+                f"{dtype} rounds {dataset.column_label(index)} to steps of about {step:.3g}, which is too coarse "
                 f"for its spread. Subtract an offset from the column, such as its minimum, or {_USE_FLOAT64}."
             )
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.data.checks import check_range, check_rounding, column_label
+from jaxem.data.checks import check_range, check_rounding
 from jaxem.data.dataset import Dataset, Labelled
 from jaxem.trees import is_traced, working_dtype
 
@@ -120,7 +120,7 @@ def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
             values[index] = value
         elif value is not None and type(value).__name__ != "NAType":
             what = "text" if isinstance(value, str | bytes) else f"a {type(value).__name__}"
-            column = f", {column_label(index[1], None)}" if len(index) > 1 else ""
+            column = f", column {index[1]}" if len(index) > 1 else ""
             raise ValueError(f"{name} is not numeric: row {index[0]}{column} holds {what}, {value!r}.")
     return values
 

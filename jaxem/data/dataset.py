@@ -42,7 +42,9 @@ class Dataset(NamedTuple):
         table: Whether the model takes one table of real numbers.
         whole: Whether these are all the rows, and not a batch or a sample.
         first_row: The number that errors give to the first row.
-        name: What errors call these rows, such as "Batch 3".
+        name: What errors call these rows, such as "In batch 3".
+        picked: The columns of a table that checks look at, if not all.
+        firsts: For a table of time steps, those that begin a sequence.
     """
 
     data: Any
@@ -52,6 +54,8 @@ class Dataset(NamedTuple):
     whole: bool = True
     first_row: int = 0
     name: str = ""
+    picked: tuple[int, ...] | None = None
+    firsts: Any = None
 
     @property
     def n_rows(self) -> int:
@@ -60,7 +64,7 @@ class Dataset(NamedTuple):
     @property
     def dims(self) -> int:
         """The columns of a table."""
-        return math.prod(table_of(self.data).shape[1:])
+        return math.prod(table_of(self.data).shape[1:]) if self.picked is None else len(self.picked)
 
     @property
     def row_shapes(self) -> list[tuple[int, ...]]:
@@ -71,6 +75,23 @@ class Dataset(NamedTuple):
         """What all processes' rows must have in common."""
         types = [leaf.dtype.name for leaf in jax.tree.leaves(self.data)]
         return f"shapes {self.row_shapes}, types {types}" + (f", columns {self.columns}" if self.columns else "")
+
+    def bare(self) -> "Dataset":
+        """The table alone, without labels or the marks between sequences."""
+        return self._replace(data=table_of(self.data), firsts=getattr(self.data, "first", None))
+
+    def pick(self, columns: tuple[int, ...]) -> "Dataset":
+        return self._replace(picked=columns if self.picked is None else tuple(self.picked[i] for i in columns))
+
+    def row_label(self, row: Any) -> str:
+        if self.firsts is None:
+            return f"row {self.first_row + row}"
+        starts = np.flatnonzero(np.asarray(self.firsts)[: row + 1])
+        return f"sequence {len(starts) - 1}, row {row - starts[-1]}"
+
+    def column_label(self, column: Any) -> str:
+        column = column if self.picked is None else self.picked[column]
+        return f"column {column}" if self.columns is None else f"column {column} ({self.columns[column]!r})"
 
     def rows(self, index: Any) -> "Dataset":
         return self._replace(data=take(self.data, index), weights=take(self.weights, index))

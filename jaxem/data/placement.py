@@ -31,13 +31,12 @@ def place(dataset: Dataset, placement: Placement, *, restarts: bool = False) -> 
     If there are `restarts`, a second axis is left to them.
     """
     home, axes = _layout(dataset[:2], placement.mesh, restarts)
-    longest, lanes = _longest(dataset), ()
+    lanes: tuple[str, ...] = ()
     if home is not None:
         sharding, n_shards = NamedSharding(home, PartitionSpec(axes)), math.prod(home.shape[axis] for axis in axes)
         lanes = tuple(axis for axis in home.axis_names if axis not in axes) if restarts else ()
         if hosts.spans_hosts(home) and is_local(dataset):
             dataset = _from_all_hosts(dataset, sharding)
-            longest = longest and int(hosts.gather(home, longest).max())
         elif isinstance(dataset.data, Sequences):
             dataset = _dealt(dataset, n_shards)
         padding = -dataset.n_rows % n_shards
@@ -45,7 +44,7 @@ def place(dataset: Dataset, placement: Placement, *, restarts: bool = False) -> 
         weights = None if dataset.weights is None else _spread(dataset.weights, sharding, padding, "constant")
     else:
         data, weights = dataset[:2]
-    return Shards(data, weights, dataset.n_rows, home, axes, *placement[1:], lanes=lanes, longest=longest)
+    return Shards(data, weights, dataset.n_rows, home, axes, *placement[1:], lanes=lanes)
 
 
 def is_local(tree: Any) -> bool:
@@ -70,12 +69,6 @@ def _layout(arrays: Any, mesh: Mesh | None, restarts: bool) -> tuple[Mesh | Abst
     # All devices along that axis need the same rows, and each process has only its own.
     spare = restarts and len(names) > 1 and mesh.local_mesh.shape[lane] == mesh.shape[lane]
     return mesh, tuple(name for name in names if not (spare and name == lane))
-
-
-def _longest(dataset: Dataset) -> int | None:
-    if not isinstance(dataset.data, Sequences) or is_traced(dataset.data.first):
-        return None
-    return rounded_up(int(np.diff(np.flatnonzero(dataset.data.first), append=dataset.n_rows).max(initial=1)), 1)
 
 
 def _dealt(dataset: Dataset, n_shards: int, length: int = 1) -> Dataset:

@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jaxem.data.summaries import is_extreme, merge
-from jaxem.trees import choose, divide_or, per_row, size_in_bytes, take, working_dtype, zeros_like
+from jaxem.trees import choose, compensated_add, divide_or, per_row, size_in_bytes, take, working_dtype, zeros_like
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ class Rows:
         differentiated: Whether a derivative is being taken. The chunks are then cut ahead of the loop, at the cost
             of a copy. The gradient of a slice inside it would add up an array of all rows for every chunk.
         lanes: The mesh axes over which these rows are repeated, so that restarts can be spread.
-        longest: For `Sequences`, a length that none exceeds, if one is known.
+        picked: The columns of a table that `sum` and `fold` see, if not all.
     """
 
     data: Any
@@ -56,7 +57,7 @@ class Rows:
     restarts: int | None = None
     differentiated: bool = False
     lanes: tuple[str, ...] = ()
-    longest: int | None = None
+    picked: tuple[int, ...] | None = None
 
     def __len__(self) -> int:
         return jax.tree.leaves(self.data)[0].shape[0]
@@ -94,11 +95,7 @@ class Rows:
             term, chunks = jax.jit(term), self._chunks(n_chunks, size)  # Its shape and its value come from one trace.
 
             def add(carry: tuple[T, T], place: tuple[Array, Any]) -> tuple[tuple[T, T], None]:
-                # Kahan's summation: `excess` is what rounding has added to the total so far.
-                total, excess = carry
-                corrected = jax.tree.map(jnp.subtract, term(*place), excess)
-                new = jax.tree.map(jnp.add, total, corrected)
-                return (new, jax.tree.map(lambda n, t, c: (n - t) - c, new, total, corrected)), None
+                return compensated_add(carry, term(*place)), None
 
             zero = zeros_like(jax.eval_shape(term, *take(chunks, 0)))
             (total, _), _ = lax.scan(jax.checkpoint(add, prevent_cse=False), (zero, zero), chunks)
@@ -194,13 +191,16 @@ class Rows:
             if self.count is not None:
                 fresh &= position < self.count
             if weights is None:
-                return data, fresh.astype(working_dtype())
+                return self._pick(data), fresh.astype(working_dtype())
             # 0 × NaN is NaN, so a row without weight is replaced by a real one.
             used = fresh & (weights != 0)
             weights = jnp.where(used, weights.astype(working_dtype()), 0)
-            return jax.tree.map(lambda x, s: jnp.where(per_row(used, x), x, s), data, stand_in), weights
+            return self._pick(jax.tree.map(lambda x, s: jnp.where(per_row(used, x), x, s), data, stand_in)), weights
 
         return chunk
+
+    def _pick(self, chunk: Any) -> Any:
+        return chunk if self.picked is None else chunk.reshape(len(chunk), -1)[:, np.array(self.picked)]
 
     def _chunks(self, n_chunks: int, size: int) -> tuple[Array, Any]:
         def cut(leaf: Array) -> Array:

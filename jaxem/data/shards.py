@@ -34,7 +34,6 @@ class Shards:
     implementation: str = field(metadata={"static": True})
     differentiated: bool = field(default=False, metadata={"static": True})
     lanes: tuple[str, ...] = field(default=(), metadata={"static": True})
-    longest: int | None = field(default=None, metadata={"static": True})
     count: Any = None
 
     @property
@@ -91,7 +90,7 @@ class Shards:
         return jax.device_put(jax.device_get(result))
 
 
-_OPTIONS = "axes", "chunk_size", "implementation", "differentiated", "lanes", "longest"
+_OPTIONS = "axes", "chunk_size", "implementation", "differentiated", "lanes"
 
 
 def _arrays(shards: Shards) -> dict[str, Any]:

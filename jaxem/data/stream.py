@@ -58,7 +58,7 @@ def is_out_of_core(data: Any, n_devices: int = 1) -> bool:
     """Whether the data is a `Stream`, or arrays that should not be put on the devices whole."""
     if isinstance(data, Stream):
         return True
-    leaves = jax.tree.leaves(data, is_leaf=lambda node: isinstance(node, list))
+    leaves = jax.tree.leaves(data, is_leaf=lambda node: isinstance(node, list | Iterator))
     shapes = {getattr(leaf, "shape", ())[:1] for leaf in leaves}
     if len(shapes) != 1 or shapes == {()} or any(isinstance(leaf, jax.Array) for leaf in leaves):
         return False

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxem.data import hosts
 from jaxem.data.blocks import Blocks
 from jaxem.data.checks import check_finite, check_weights
-from jaxem.data.convert import as_arrays, narrowed
+from jaxem.data.convert import as_arrays, as_weights, narrowed
 from jaxem.data.dataset import Dataset, named
 from jaxem.data.placement import Placement, place
 from jaxem.data.shards import Shards
@@ -58,7 +58,7 @@ def accept_params(model: Model, params: Params, dataset: Dataset) -> Params:
 def read(model: Model, data: Any, sample_weight: Any = None) -> Dataset:
     """The data as arrays, in the types that the user gave."""
     if isinstance(data, Dataset):
-        return data if sample_weight is None else data._replace(weights=sample_weight)
+        return data if sample_weight is None else data._replace(weights=as_weights(sample_weight))
     if isinstance(data, Stream):
         raise TypeError("This needs the data in memory, and cannot take a Stream.")
     return model.read(data, sample_weight) if hasattr(model, "read") else as_arrays(data, sample_weight)

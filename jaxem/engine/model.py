@@ -1,6 +1,6 @@
 """What the engine asks of a model, and the optional hooks that it uses where a model has them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -53,6 +53,15 @@ class Chart(NamedTuple):
     to_free: Callable[[Params], Any]
     from_free: Callable[[Any], Params]
     calibrated: bool = True
+
+    @classmethod
+    def of_parts(cls, parts: Sequence["Chart"], join: Callable[[list], Params]) -> "Chart":
+        """The chart of a tuple of parameters, from that of each entry."""
+        return cls(
+            lambda other: [part.to_free(own) for part, own in zip(parts, other, strict=True)],
+            lambda free: join([part.from_free(own) for part, own in zip(parts, free, strict=True)]),
+            all(part.calibrated for part in parts),
+        )
 
     @classmethod
     def through(

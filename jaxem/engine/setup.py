@@ -34,7 +34,8 @@ class Setup(NamedTuple):
         return thaw(self.frozen)
 
     def start(self, number: Array) -> Params:
-        return _own_start(self, number) if self.starts is None else take(self.starts, number)
+        params = _own_start(self, number) if self.starts is None else take(self.starts, number)
+        return self.model.admit(params) if hasattr(self.model, "admit") else params
 
     def pass_key(self, number: Array, index: Array) -> Array | None:
         """The key for one pass of one restart, if the E step is stochastic."""

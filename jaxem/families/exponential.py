@@ -1,24 +1,32 @@
 """Exponential families, whose whole E step is two matrix products."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxem.data.dataset import Labelled
 from jaxem.data.rows import Rows
-from jaxem.engine.model import Params
-from jaxem.families.family import ROWS_FIRST, Family, PerComponent, Responsibilities, Table
+from jaxem.engine.model import Params, Stats
+from jaxem.families.builtin import BuiltIn
+from jaxem.families.family import ByComponent, Evaluated, Evaluator, Family, PerComponent, Responsibilities, Table
 from jaxem.kernels.dispatch import polynomial_moments
 from jaxem.kernels.forms import Polynomial
-from jaxem.kernels.xla.layout import Layout
-from jaxem.precision import matmul
-from jaxem.trees import working_dtype
+from jaxem.kernels.frame import condition_limit
+from jaxem.kernels.special import impossible
+from jaxem.kernels.xla.layout import ROWS_FIRST, Layout, materialise
+from jaxem.precision import einsum, matmul
+from jaxem.trees import any_in_batch, size_in_bytes, working_dtype
 
 Sums = Float[Array, "components features"]
 
 # The other terms are taken to be within a few dozen times the log normaliser.
 _ROUNDINGS = 128
+# Below this many rows × bytes of parameters, compiling a second form would never repay itself.
+_SMALL_PASS = 1 << 18
 
 
 class ExponentialFamily(Family):
@@ -48,19 +56,18 @@ class ExponentialFamily(Family):
         return self.m_step(None, resp.sum(0), self.statistics(None, x, resp))
 
     def log_prob(self, params: Params, x: Table) -> Float[Array, "rows components"]:
-        natural, log_normaliser = self._natural(params)
-        return self.log_base(x)[:, None] + matmul(self.features(x), natural.T) - log_normaliser
+        return _by_products(self, params).evaluate(x)[0].T
 
     def statistics(self, params: Params, x: Table, resp: Responsibilities) -> Sums:
         return matmul(resp.T, self.features(x))
 
-    def m_step(self, params: Params, mass: PerComponent, stats: Sums) -> Params:
+    def m_step(self, params: Params, mass: PerComponent, stats: Stats) -> Params:
         return self.from_moments(stats / mass[:, None])
 
     def sweep(self, params: Params, log_weights: PerComponent, rows: Rows) -> tuple[PerComponent, Sums, Array]:
         if isinstance(rows.data, Labelled):
             return super().sweep(params, log_weights, rows)
-        natural, log_normaliser = self._natural(params)
+        natural, log_normaliser = _natural(self, params)
 
         def read(chunk: Array, weights: Array, layout: Layout) -> tuple[Array, Array]:
             x = ROWS_FIRST.read(chunk, working_dtype())
@@ -69,16 +76,88 @@ class ExponentialFamily(Family):
         total, base = polynomial_moments(Polynomial(log_weights - log_normaliser, natural, None), rows, read)
         return total.mass, total.first, total.log_likelihood + base
 
-    def leeway(self, params: Params, weights: PerComponent) -> Array:
+    def leeway(self, params: Params, weights: PerComponent) -> Array | float:
         """The terms of ln p(x) can be far larger than their sum, as with counts in the thousands."""
         log_normaliser = jnp.where(weights > 0, jnp.abs(self.natural(params)[1]), 0)
         return _ROUNDINGS * jnp.finfo(weights.dtype).eps * (weights * log_normaliser).sum()
 
-    def _natural(self, params: Params) -> tuple[Array, Array]:
-        natural, log_normaliser = self.natural(params)
-        if natural.ndim != 2 or log_normaliser.shape != natural.shape[:1]:
-            shapes = f"{natural.shape} and {log_normaliser.shape}"
-            raise ValueError(f"natural must return shapes (components, features) and (components,), not {shapes}.")
-        # On a boundary, such as a rate of zero, −∞ times a feature of zero must count as zero.
-        limit = jnp.finfo(natural.dtype).max ** 0.5
-        return jnp.clip(natural, -limit, limit), log_normaliser
+
+def _natural(family: ExponentialFamily, params: Params) -> tuple[Array, Array]:
+    natural, log_normaliser = family.natural(params)
+    if natural.ndim != 2 or log_normaliser.shape != natural.shape[:1]:
+        shapes = f"{natural.shape} and {log_normaliser.shape}"
+        raise ValueError(f"natural must return shapes (components, features) and (components,), not {shapes}.")
+    return jnp.clip(natural, -impossible(natural.dtype), impossible(natural.dtype)), log_normaliser
+
+
+def _by_products(family: ExponentialFamily, params: Params) -> Evaluator:
+    natural, log_normaliser = _natural(family, params)
+
+    def evaluate(x: Table) -> Evaluated:
+        features = materialise(family.features(x))
+        logits = einsum("kf,nf->kn", natural, features) + family.log_base(x) - log_normaliser[:, None]
+        return logits, lambda resp: matmul(resp, features)
+
+    return Evaluator(evaluate, 2 * log_normaliser.nbytes + natural[0].nbytes)
+
+
+class TwoForms(BuiltIn, ExponentialFamily):
+    """An exponential family that leaves the products for a centred form where they would cancel.
+
+    Its `log_base` is NaN for a row outside the support.
+    """
+
+    @abstractmethod
+    def term_size(self, params: Params, x: Array) -> Array | float:
+        """About how many times larger than their sum the terms of the products are. A float is known in advance."""
+
+    @abstractmethod
+    def centred(self, params: Params) -> Evaluator:
+        """The form that never cancels."""
+
+    def from_sums(self, params: Params, mass: PerComponent, sums: Sums) -> Stats:
+        """The centred form's statistics, from the sums of the features."""
+        return sums
+
+    def init(self, x: Table, resp: Responsibilities) -> Params:
+        return self.from_moments(matmul(resp.T, self.features(x)) / resp.sum(0)[:, None])
+
+    def evaluator(self, params: Params) -> Evaluator:
+        products, centred = _by_products(self, params), self.centred(params)
+
+        def evaluate(x: Table) -> Evaluated:
+            def statistics(resp: ByComponent) -> Stats:
+                return self._either(
+                    params,
+                    x,
+                    lambda: self.from_sums(params, resp.sum(1), products.evaluate(x)[1](resp)),
+                    lambda: centred.evaluate(x)[1](resp),
+                )
+
+            return self._either(params, x, lambda: products.evaluate(x)[0], lambda: centred.evaluate(x)[0]), statistics
+
+        return Evaluator(evaluate, centred.row_bytes)
+
+    def sweep(self, params: Params, log_weights: PerComponent, rows: Rows) -> tuple[PerComponent, Stats, Array]:
+        if isinstance(rows.data, Labelled):
+            return Family.sweep(self, params, log_weights, rows)
+
+        def by_products() -> tuple[PerComponent, Stats, Array]:
+            mass, sums, log_likelihood = ExponentialFamily.sweep(self, params, log_weights, rows)
+            return mass, self.from_sums(params, mass, sums), log_likelihood
+
+        small = len(rows) * size_in_bytes(params) < _SMALL_PASS and rows.implementation != "mosaic"
+        return self._either(
+            params, rows.data, by_products, lambda: self.centred(params).sweep(log_weights, rows), small
+        )
+
+    def leeway(self, params: Params, weights: PerComponent) -> Array | float:
+        """What the products can lose before the centred form takes over, in a few hundred columns."""
+        return 16 * condition_limit(weights.dtype) * float(jnp.finfo(weights.dtype).eps)
+
+    def _either(self, params: Params, x: Array, products: Callable, centred: Callable, small: bool = False) -> Any:
+        size = self.term_size(params, x)
+        cancels = size > condition_limit(working_dtype())
+        if isinstance(size, float):
+            return centred() if cancels else products()
+        return centred() if small else lax.cond(any_in_batch(cancels), centred, products)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.data.rows import Rows
 from jaxem.data.summaries import Least
-from jaxem.families.covariance import Structure
+from jaxem.families.covariance import STRUCTURES, Structure
 from jaxem.kernels.frame import condition_limit
 from jaxem.kernels.linalg import Stack, diagonal, eigenvalues, is_positive_definite, with_diagonal
 from jaxem.trees import working_dtype
@@ -113,6 +113,15 @@ def find_floor(
     least = jnp.maximum(structure.over_columns(jnp.maximum(_LEAST_SHARE * total, noise)), rounded)
     for_constant = structure.over_columns(jnp.maximum(CONSTANT_VARIANCE, 4 * resolution))
     return Floor(jnp.where(varies, jnp.maximum(least, 16 * limits.tiny), for_constant), total, ~varies)
+
+
+def for_one_column(mean: Array, total: Array, grid: Array) -> Array:
+    """The least variance of residuals in a column with this mean, variance and grid."""
+    ones = jnp.ones(1, mean.dtype)
+    least = find_floor(STRUCTURES["diag"], grid, ones, mean[None, None], total[None, None]).least[0, 0]
+    return jnp.maximum(
+        least, jnp.square(16 * jnp.finfo(mean.dtype).eps) * total + jnp.square(jnp.finfo(mean.dtype).eps * mean)
+    )
 
 
 def _rounding_noise(shares: Array, means: Array, total: Array, before: Before) -> Array:

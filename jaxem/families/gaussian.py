@@ -5,27 +5,39 @@ import numbers
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxem.data.checks import check_spread
+from jaxem.data.checks import check_finite, check_observed, check_spread
 from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset, Labelled
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Health
-from jaxem.families import floor
+from jaxem.families import floor, parsimony
+from jaxem.families.builtin import BuiltIn
+from jaxem.families.columns import filled
 from jaxem.families.covariance import STRUCTURES, Structure
-from jaxem.families.family import EMPTY_ROWS, Family, PerComponent, Responsibilities, Table, say
+from jaxem.families.family import (
+    EMPTY_ROWS,
+    ByComponent,
+    Evaluated,
+    Evaluator,
+    PerComponent,
+    Table,
+    say,
+)
 from jaxem.families.priors import NormalInverseWishart
 from jaxem.kernels import gaussian as kernel
+from jaxem.kernels import incomplete
+from jaxem.kernels.forms import Centred
 from jaxem.kernels.frame import Gaussians
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, sandwich, symmetric, times, with_diagonal
 from jaxem.kernels.xla import centred
-from jaxem.precision import einsum, matmul
+from jaxem.precision import matmul
 from jaxem.trees import divide_or, is_traced, one_hot, per_row
 
 T = TypeVar("T")
@@ -56,24 +68,27 @@ class GaussianStats(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Gaussian(Family):
+class Gaussian(BuiltIn):
     """Normal components.
 
     Args:
-        covariance: "full", "tied" (one full matrix for all components), "diag" or "spherical".
+        covariance: "full", "tied" (one full matrix for all components), "diag" or "spherical"; or one of the 14
+            structures of Celeux and Govaert, such as "VEV", whose letters are for volume, shape and orientation.
         reg_covar: None for the automatic floor, which touches only degenerate covariances. A number is added to
             every variance instead, in the data's units, as in scikit-learn.
         grid: (D,) The step between the values that each column can take, which the automatic floor allows for.
-            By default `fit` measures it.
+            By default it is measured.
+        missing: Whether NaN is a value that is missing at random. The fit is then exact for what is observed.
     """
 
     covariance: str = field(default="full", metadata={"static": True})
     _: KW_ONLY
     reg_covar: float | None = None
     grid: Float[Array, " dims"] | None = field(default=None, repr=False)
-    # A mixture sets these from its own arguments.
-    _prior: NormalInverseWishart | None = field(default=None, repr=False)
-    _fixed: tuple[str, ...] = field(default=(), repr=False, metadata={"static": True})
+    missing: bool = field(default=False, metadata={"static": True})
+
+    params_type: ClassVar[Any] = GaussianParams
+    prior_type: ClassVar[Any] = NormalInverseWishart
 
     def __post_init__(self) -> None:
         if not isinstance(self.covariance, str) or self.covariance not in STRUCTURES:
@@ -87,11 +102,6 @@ class Gaussian(Family):
     def structure(self) -> Structure:
         return STRUCTURES[self.covariance]
 
-    def constrained(self, fixed: tuple[str, ...], prior: NormalInverseWishart | None) -> "Gaussian":
-        if unknown := set(fixed) - set(GaussianParams._fields):
-            raise ValueError(f'fixed may name "weights", "means" and "covariances", but not {sorted(unknown)}.')
-        return replace(self, _fixed=fixed, _prior=self._prior or prior)
-
     def survey(self, sample: Rows, rows: Rows) -> Any:
         grid = floor.measure_grid(sample.data, rows) if self.grid is None and self.reg_covar is None else None
         return grid, self._prior and self._prior.survey(sample, rows)
@@ -101,24 +111,34 @@ class Gaussian(Family):
         grid = self.grid if gaps is None else jnp.nan_to_num(gaps.values, posinf=0)
         return replace(self, grid=grid, _prior=self._prior and self._prior.completed(sample, moments, n_components))
 
-    def log_prob(self, params: GaussianParams, x: Table) -> Float[Array, "rows components"]:
-        return centred.logits(Gaussians(jnp.zeros(len(params.means)), params.means, self._stack(params)).centred(), x).T
+    def form(self, params: GaussianParams) -> Centred:
+        return Gaussians(jnp.zeros(len(params.means)), params.means, self.stack(params)).centred()
 
-    def statistics(self, params: GaussianParams, x: Table, resp: Responsibilities) -> GaussianStats:
-        offsets = x - params.means[:, None]
-        weighted = resp.T[:, :, None] * offsets
-        second = einsum("kni,knj->kij", weighted, offsets) if self.structure.correlated else (weighted * offsets).sum(1)
-        return GaussianStats(weighted.sum(1), self.structure.over_components(second))
+    def evaluator(self, params: GaussianParams) -> Evaluator:
+        form = self.form(params)
+
+        def evaluate(x: Table) -> Evaluated:
+            chunk = incomplete.Incomplete(form, x) if self.missing else centred.Chunk(form, x)
+            return chunk.logits(), lambda resp: GaussianStats(*chunk.moments(resp))
+
+        return Evaluator(evaluate, (incomplete if self.missing else centred).row_bytes(form))
+
+    def expected(self, params: GaussianParams, x: Table, resp: ByComponent) -> Table:
+        offsets = incomplete.Incomplete(self.form(params), x).offsets
+        return ((params.means[..., None] + offsets) * resp[:, None]).sum(0).T
+
+    def embed(self, x: Table, weights: Array) -> tuple[Table, bool]:
+        return filled(x, weights) if self.missing else x, True
+
+    def admit(self, params: GaussianParams, weights: PerComponent) -> GaussianParams:
+        return params._replace(covariances=self._constrain(self.stack(params), weights, params))
 
     def log_prior(self, params: GaussianParams) -> Array | float:
-        return 0.0 if self._prior is None else self._prior.log_prob(self.structure, params.means, self._stack(params))
-
-    def init(self, x: Table, resp: Responsibilities) -> GaussianParams:
-        return self.start(x, resp.sum(1), resp.argmax(1), resp.shape[1])
+        return 0.0 if self._prior is None else self._prior.log_prob(self.structure, params.means, self.stack(params))
 
     def start(self, x: Float[Array, "rows dims"], weights: Array, labels: Array, n_components: int) -> GaussianParams:
         """Each part's mean and covariance, the latter drawn towards the pooled variances where rows are few."""
-        structure, dims = self.structure, x.shape[1]
+        structure, dims, x = self.structure, x.shape[1], self.embed(x, weights)[0]
         anchor = x[0]  # Measured from a row, a constant column's mean is exact.
         rows, cost = Rows((x - anchor, labels), weights), 2 * (n_components + dims) * x.itemsize
 
@@ -144,20 +164,22 @@ class Gaussian(Family):
     def sweep(
         self, params: GaussianParams, log_weights: PerComponent, rows: Rows
     ) -> tuple[PerComponent, GaussianStats, Array]:
-        if isinstance(rows.data, Labelled):
+        if self.missing or isinstance(rows.data, Labelled):
             return super().sweep(params, log_weights, rows)
-        total = kernel.moments(Gaussians(log_weights, params.means, self._stack(params)), rows)
+        total = kernel.moments(Gaussians(log_weights, params.means, self.stack(params)), rows)
         assert total.second is not None
         return total.mass, GaussianStats(total.first, total.second), total.log_likelihood
 
     def scores(self, params: GaussianParams, log_weights: PerComponent, rows: Rows, reduce: Callable[[Array], T]) -> T:
-        if isinstance(rows.data, Labelled):
+        if self.missing or isinstance(rows.data, Labelled):
             return super().scores(params, log_weights, rows, reduce)
-        return kernel.scores(Gaussians(log_weights, params.means, self._stack(params)), rows, reduce)
+        return kernel.scores(Gaussians(log_weights, params.means, self.stack(params)), rows, reduce)
 
     def runs_alone(self, params: GaussianParams, log_weights: PerComponent) -> Array:
         """The centred form shares nothing between restarts, and would make the others take it too."""
-        return kernel.needs_centring(Gaussians(log_weights, params.means, self._stack(params)))
+        if self.missing:
+            return jnp.asarray(False)
+        return kernel.needs_centring(Gaussians(log_weights, params.means, self.stack(params)))
 
     def m_step(self, params: GaussianParams, mass: PerComponent, stats: GaussianStats) -> GaussianParams:
         """Each component's weighted mean and covariance, floored. An empty component keeps its own."""
@@ -169,8 +191,9 @@ class Gaussian(Family):
             stack = floor.apply_floor(stack, limits)
         else:
             stack = self._regularise(stack, jnp.maximum(diagonal(stack), 0))
-        stack = jnp.where(per_row(live, stack), stack, self._stack(params))
-        return GaussianParams(means, self.structure.unstack(stack))
+        stack = jnp.where(per_row(live, stack), stack, self.stack(params))
+        counts = mass if self._prior is None else mass + 1 + self._prior.extra_scatter(self.structure)[1]
+        return GaussianParams(means, self._constrain(stack, counts, params))
 
     def rebase(self, mass: PerComponent, stats: GaussianStats, old: GaussianParams, new: GaussianParams) -> Any:
         shift = new.means - old.means
@@ -179,7 +202,7 @@ class Gaussian(Family):
 
     def chart(self, params: GaussianParams, weights: PerComponent) -> Chart:
         """Changes in each component's whitened frame, where the Fisher information is the identity."""
-        structure, stack = self.structure, self._stack(params)
+        structure, stack = self.structure, self.stack(params)
         limits = self._floor_at(params, weights)
         root, whiten = factor(with_diagonal(stack, (1 + _CHART_RIDGE) * diagonal(stack)))
         weights = say(weights)
@@ -187,9 +210,9 @@ class Gaussian(Family):
         scale = per_row(jnp.sqrt(0.5 * structure.over_components(weights)), stack)
 
         def to_free(other: GaussianParams) -> tuple[Array, Array]:
-            change = sandwich(whiten, self._stack(other) - stack)
+            change = sandwich(whiten, self.stack(other) - stack)
             # Variances move by their logarithm and stay positive. A matrix that leaves the cone scores NaN.
-            change = change if structure.correlated else jnp.log(self._stack(other) / stack)
+            change = change if structure.correlated else jnp.log(self.stack(other) / stack)
             return mean_scale * times(whiten, other.means - params.means), scale * change
 
         def from_free(free: tuple[Array, Array]) -> GaussianParams:
@@ -197,7 +220,9 @@ class Gaussian(Family):
             moved = stack + symmetric(sandwich(root, change)) if structure.correlated else stack * jnp.exp(change)
             if self.reg_covar is None:  # Below the floor, a trial would score better than any M step can.
                 moved = with_diagonal(moved, jnp.maximum(diagonal(moved), jnp.minimum(limits.least, diagonal(stack))))
-            return GaussianParams(params.means + times(root, free[0] / mean_scale), structure.unstack(moved))
+            return GaussianParams(
+                params.means + times(root, free[0] / mean_scale), self._constrain(moved, weights, params)
+            )
 
         return Chart(to_free, from_free)
 
@@ -205,7 +230,7 @@ class Gaussian(Family):
         """A regulariser or the floor can lower the bound by any amount."""
         if self.reg_covar is not None:
             return math.inf
-        stack = self._stack(params)
+        stack = self.stack(params)
         variances, whiten = diagonal(stack), factor(stack)[1]
         grain = jnp.square(_FEW_STEPS * jnp.finfo(stack.dtype).eps * params.means)
         floored = (variances < 2 * self._floor_at(params, weights).least + grain).any()
@@ -219,6 +244,7 @@ class Gaussian(Family):
         structure, dims = self.structure, params.means.shape[1]
         means, stack, limits = self._estimate(params, mass, stats)
         shares = mass / mass.sum()
+        stack = parsimony.shared_part(structure.code, stack, shares) if structure.code else stack
         offsets = means - floor.column_moments(shares, means, diagonal(stack))[0]
         within = (per_row(structure.over_components(shares), stack) * stack).sum(0, keepdims=True)
         whole = within + structure.over_columns(outer(shares[:, None] * offsets, offsets, within).sum(0, keepdims=True))
@@ -235,7 +261,7 @@ class Gaussian(Family):
         return Health(jnp.where(empty, 0, null - flat), ~empty & ((null == dims) | too_few), empty, flat)
 
     def sample(self, params: GaussianParams, key: Array, labels: Int[Array, " rows"]) -> Float[Array, "rows dims"]:
-        root, means = factor(self._stack(params))[0], params.means
+        root, means = factor(self.stack(params))[0], params.means
         noise = jax.random.normal(key, (len(labels), means.shape[1]), means.dtype)
 
         def colour(chunk: tuple[Array, Array]) -> Array:
@@ -243,36 +269,43 @@ class Gaussian(Family):
 
         return Rows((noise, labels)).map(colour, 2 * root[0].nbytes) if len(labels) else noise
 
-    def n_parameters(self, params: GaussianParams) -> int:
-        components, dims = np.shape(params.means)
-        counts = {"means": components * dims, "covariances": self.structure.n_parameters(components, dims)}
-        return sum(count for name, count in counts.items() if name not in self._fixed)
+    def shapes(self, n_components: int, dims: int) -> tuple[tuple[int, ...], ...]:
+        return (n_components, dims), self.structure.shape(n_components, dims)
+
+    def free_numbers(self, params: GaussianParams) -> tuple[int, ...]:
+        return int(np.size(params.means)), self.structure.n_parameters(*np.shape(params.means))
 
     def check_data(self, dataset: Dataset) -> None:
         if self._prior is not None:
             self._prior.checked(self.structure, dataset.dims)
         if not is_traced(dataset):
             check_spread(dataset)
+            if self.missing and dataset.whole:
+                check_observed(dataset)
+
+    def check_rows(self, dataset: Dataset) -> None:
+        check_finite(dataset, self.missing, "" if self.missing else " For missing values, use Gaussian(missing=True).")
 
     def check_params(self, params: GaussianParams, n_components: int, dims: int | None) -> GaussianParams:
-        if not isinstance(params, GaussianParams):
-            raise TypeError(f"The components must be jaxem.GaussianParams, not {type(params).__name__}.")
-        means, covariances = as_floats(params.means, "means"), as_floats(params.covariances, "covariances")
-        if means.ndim != 2 or len(means) != n_components:
-            raise ValueError(f"means must have shape ({n_components}, D), not {means.shape}.")
-        if dims not in (None, means.shape[1]):
-            raise ValueError(f"The data has {dims} columns, but the parameters are for {means.shape[1]} columns.")
-        if covariances.shape != (shape := self.structure.shape(*means.shape)):
-            raise ValueError(f"{self.covariance} covariances must have shape {shape}, not {covariances.shape}.")
-        if not is_traced(covariances):
-            self.structure.check(np.asarray(covariances))
-        return GaussianParams(means, covariances)
+        if self.covariance.isupper() and isinstance(params, GaussianParams):
+            given = as_floats(params.covariances, "covariances")
+            params = params._replace(covariances=self.structure.from_matrices(given) if given.ndim == 3 else given)
+        return super().check_params(params, n_components, dims)
 
-    def _stack(self, params: GaussianParams) -> Stack:
+    def check_values(self, params: GaussianParams) -> None:
+        self.structure.check(np.asarray(params.covariances))
+
+    def _constrain(self, stack: Stack, counts: Array, previous: GaussianParams) -> Array:
+        """The best covariances that share what the structure says, in their own shape."""
+        if code := self.structure.code:
+            stack = parsimony.constrain(code, stack, counts / counts.sum(), self.stack(previous))
+        return self.structure.unstack(stack)
+
+    def stack(self, params: GaussianParams) -> Stack:
         return self.structure.stack(params.covariances, params.means.shape[1])
 
     def _floor_at(self, params: GaussianParams, weights: Array) -> floor.Floor:
-        return floor.find_floor(self.structure, self.grid, weights, params.means, diagonal(self._stack(params)))
+        return floor.find_floor(self.structure, self.grid, weights, params.means, diagonal(self.stack(params)))
 
     def _regularise(self, stack: Stack, variances: Array) -> Stack:
         return with_diagonal(stack, variances if self.reg_covar is None else variances + self.reg_covar)
@@ -291,9 +324,9 @@ class Gaussian(Family):
         if prior is not None:  # Those rows count as one for each mean, whatever their strength.
             scatter = scatter + extra_scatter
             count = structure.over_components(mass - prior.strength + 1) + extra_count
-        stack = self._stack(params) if "covariances" in self._fixed else divide_or(scatter, per_row(count, scatter), 0)
+        stack = self.stack(params) if "covariances" in self._fixed else divide_or(scatter, per_row(count, scatter), 0)
         means, variances = params.means + shift, diagonal(stack)
-        before = floor.Before(params.means, diagonal(self._stack(params)))
+        before = floor.Before(params.means, diagonal(self.stack(params)))
         return (
             means,
             structure.over_columns(stack),

@@ -7,40 +7,83 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.scipy.special import gammaln, multigammaln, xlogy
 from jaxtyping import Array, Float
 
 from jaxem.data.convert import as_floats
 from jaxem.data.rows import Rows
+from jaxem.families.columns import ColumnSums
 from jaxem.families.covariance import STRUCTURES, Structure
-from jaxem.families.family import ROWS_FIRST, PerComponent
 from jaxem.families.floor import CONSTANT_VARIANCE
 from jaxem.kernels.linalg import Stack, diagonal, factor, product, times
-from jaxem.trees import is_traced, working_dtype
+from jaxem.trees import divide_or, is_traced, working_dtype
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Dirichlet:
-    """A prior on a mixture's weights. A concentration of 1 + c, one for all or (K,), adds c rows to each component."""
+    """A prior on probabilities that add up to one. A concentration of 1 + c, one for all or for each, adds c rows."""
 
     concentration: Any = 1.0
 
-    def checked(self, n_components: int) -> "Dirichlet":
-        concentration = as_floats(self.concentration, "concentration")
-        if concentration.shape not in ((), (n_components,)):
-            raise ValueError(f"concentration must be a number or have shape ({n_components},).")
-        if not is_traced(concentration) and np.min(concentration) < 1:
-            raise ValueError("concentration must be at least 1. Below that, the posterior has no maximum.")
-        return Dirichlet(concentration)
+    def checked(self, shape: tuple[int, ...]) -> None:
+        _check("concentration", self.concentration, [shape[i:] for i in range(len(shape) + 1)], 1, reached=True)
 
     def extra_mass(self) -> Array:
         return jnp.asarray(self.concentration, working_dtype()) - 1
 
-    def log_prob(self, weights: PerComponent) -> Array:
-        extra = jnp.broadcast_to(self.extra_mass(), weights.shape)
-        return (xlogy(extra, weights) - gammaln(extra + 1)).sum() + gammaln((extra + 1).sum())
+    def log_prob(self, probabilities: Array, exists: Any = True) -> Array:
+        """The sum over distributions along the last axis, of whose entries only those that `exists` count."""
+        extra = jnp.where(exists, jnp.broadcast_to(self.extra_mass(), probabilities.shape), 0)
+        own = xlogy(extra, jnp.where(exists, probabilities, 1)) - gammaln(extra + 1)
+        return own.sum() + gammaln((extra + exists).sum(-1)).sum()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Beta:
+    """A prior on a probability of success, which adds a − 1 successes and b − 1 failures. Each is a number or (D,)."""
+
+    a: Any = 1.5
+    b: Any = 1.5
+
+    def as_dirichlet(self) -> Dirichlet:
+        with jax.ensure_compile_time_eval():
+            return Dirichlet(jnp.stack(jnp.broadcast_arrays(as_floats(self.b, "b"), as_floats(self.a, "a")), axis=-1))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class GammaPrior:
+    """A prior on rates. Each field is a number or (D,). By default, `rate` puts the mode at the data's own rate."""
+
+    shape: Any = 1.5
+    rate: Any = None
+
+    def checked(self, dims: int) -> None:
+        _check("shape", self.shape, [(), (dims,)], 1, reached=self.rate is not None)
+        if self.rate is not None:
+            _check("rate", self.rate, [(), (dims,)], 0)
+
+    def peaking_at(self, mode: Array) -> "GammaPrior":
+        return replace(self, rate=divide_or(self.extra()[0], mode, 1))
+
+    def extra(self) -> tuple[Array, Array]:
+        """What it adds to the sums above and below the line in a rate's estimate."""
+        dtype = working_dtype()
+        return jnp.asarray(self.shape, dtype) - 1, jnp.asarray(0 if self.rate is None else self.rate, dtype)
+
+    def log_prob(self, rates: Array) -> Array:
+        count, rate = self.extra()
+        return (xlogy(count, rates) - rate * rates + (count + 1) * jnp.log(rate) - gammaln(count + 1)).sum()
+
+
+def _check(name: str, value: Any, shapes: list[tuple], least: float | None = None, reached: bool = False) -> None:
+    array = as_floats(value, name)
+    if array.shape not in shapes:
+        raise ValueError(f"The prior's {name} must have a shape among {shapes}, not {array.shape}.")
+    if least is not None and not is_traced(array) and (array.min() < least or (array.min() == least and not reached)):
+        raise ValueError(f"The prior's {name} must be {'at least' if reached else 'above'} {least}.")
 
 
 @jax.tree_util.register_dataclass
@@ -63,65 +106,54 @@ class NormalInverseWishart:
     df: Any = None
     scale: Any = None
 
-    def checked(self, structure: Structure, dims: int) -> "NormalInverseWishart":
-        shapes: dict[str, list[tuple]] = {
-            "mean": [(), (dims,)],
-            "strength": [()],
-            "df": [()],
-            "scale": [(), (dims,), (dims, dims)],
-        }
-        given = {name: as_floats(value, name) for name, value in vars(self).items() if value is not None}
-        least = {"strength": 0, "df": dims - 1 if structure.correlated else 0, "scale": 0}
-        for name, value in given.items():
-            if value.shape not in shapes[name]:
-                raise ValueError(f"The prior's {name} must have a shape among {shapes[name]}, not {value.shape}.")
-            if name in least and not is_traced(value):
-                if value.ndim == 2:
-                    STRUCTURES["tied"].check(np.asarray(value))
-                elif np.min(value) <= least[name]:
-                    raise ValueError(f"The prior's {name} must be above {least[name]}.")
-        return replace(self, **given)
+    def checked(self, structure: Structure, dims: int) -> None:
+        _check("strength", self.strength, [()], 0)
+        if self.mean is not None:
+            _check("mean", self.mean, [(), (dims,)])
+        if self.df is not None:
+            _check("df", self.df, [()], dims - 1 if structure.correlated else 0)
+        if self.scale is not None:
+            scale = as_floats(self.scale, "scale")
+            _check("scale", scale, [(), (dims,), (dims, dims)], None if scale.ndim == 2 else 0)
+            if scale.ndim == 2 and not is_traced(scale):
+                STRUCTURES["tied"].check(np.asarray(scale))
 
-    def survey(self, sample: Rows, rows: Rows) -> tuple[Array, Array] | None:
-        """The sums that the defaults need, about the sample's mean."""
-        if self.mean is not None and self.scale is not None:
-            return None
-        rough = rough_mean(sample)
+    def survey(self, sample: Rows, rows: Rows) -> ColumnSums | None:
+        return ColumnSums.survey(sample, rows) if self.mean is None or self.scale is None else None
 
-        def sums(chunk: Array, weights: Array) -> tuple[Array, Array]:
-            x = ROWS_FIRST.read(chunk, rough.dtype) - rough
-            return (weights[:, None] * jnp.concatenate([x, x * x], 1)).sum(0), weights.sum()
-
-        return rows.sum(sums, 8 * len(rough))
-
-    def completed(self, sample: Rows, found: Any, n_components: int) -> "NormalInverseWishart":
-        """The prior with its defaults from the survey of all rows, and `scale` as a matrix."""
-        dims, dtype = sample.data.size // len(sample), working_dtype()
-        mean, scale = self.mean, self.scale
-        if found is not None:
-            rough, (shift, squares) = rough_mean(sample), jnp.split(jnp.divide(*found), 2)
-            variances = squares - shift * shift
-            varies = variances > jnp.square(jnp.finfo(dtype).eps * rough)
-            weak = jnp.where(varies, variances, CONSTANT_VARIANCE) / n_components ** (2 / dims)
-            mean, scale = rough + shift if mean is None else mean, weak if scale is None else scale
-        scale = jnp.asarray(scale, dtype)
-        return NormalInverseWishart(
-            jnp.broadcast_to(jnp.asarray(mean, dtype), (dims,)),
-            self.strength,
-            jnp.asarray(dims + 2 if self.df is None else self.df, dtype),
-            0.5 * (scale + scale.T) if scale.ndim == 2 else scale * jnp.eye(dims, dtype=dtype),
+    def completed(self, sample: Rows, found: ColumnSums | None, n_components: int) -> "NormalInverseWishart":
+        """The prior with its weak defaults from the survey of all rows."""
+        dims = sample.data.size // len(sample)
+        mean, variances = (jnp.zeros(dims),) * 2 if found is None else found.moments(sample)
+        varies = variances > jnp.square(jnp.finfo(mean.dtype).eps * mean)
+        return self.with_defaults(
+            mean, dims + 2, jnp.where(varies, variances, CONSTANT_VARIANCE) / n_components ** (2 / dims)
         )
+
+    def with_defaults(self, mean: Array, df: int, scale: Array) -> "NormalInverseWishart":
+        """With these in place of None. The mean becomes (D,), and the scale (D,) or (D, D)."""
+        dims, given = len(mean), ((self.mean, mean), (self.df, df), (self.scale, scale))
+        mean, degrees, scale = (jnp.asarray(usual if own is None else own, working_dtype()) for own, usual in given)
+        scale = 0.5 * (scale + scale.T) if scale.ndim == 2 else jnp.broadcast_to(scale, (dims,))
+        return NormalInverseWishart(jnp.broadcast_to(mean, (dims,)), self.strength, degrees, scale)
+
+    def scale_for(self, structure: Structure) -> Stack:
+        """The scale as a stack of one."""
+        if self.mean is None or self.df is None or not jnp.ndim(self.scale):
+            raise ValueError("This prior is completed from the data by fit and em_step. Call one of those.")
+        scale = jnp.asarray(self.scale)
+        if structure.correlated:
+            return (scale if scale.ndim == 2 else jnp.diag(scale))[None]
+        return structure.over_columns(diagonal(scale[None]))
 
     def extra_scatter(self, structure: Structure) -> tuple[Stack, Array]:
         """What the inverse Wishart adds to each covariance's scatter and to its count of rows."""
-        if self.mean is None or self.df is None or jnp.ndim(self.scale) != 2:
-            raise ValueError("This prior is completed from the data by fit and em_step. Call one of those.")
-        dims = len(self.scale)
+        scale = self.scale_for(structure)
         if structure.correlated:
-            return self.scale[None], self.df + dims + 1
+            return scale, self.df + scale.shape[1] + 1
         # A spherical variance has one prior for all D columns, so each column gets a share.
-        share = dims if structure.isotropic else 1
-        return structure.over_columns(diagonal(self.scale[None])) / share, (self.df + 2) / share
+        share = scale.shape[1] if structure.isotropic else 1
+        return scale / share, (self.df + 2) / share
 
     def log_prob(self, structure: Structure, means: Float[Array, "components dims"], stack: Stack) -> Array:
         (components, dims), (root, whiten) = means.shape, factor(stack)
@@ -141,15 +173,16 @@ class NormalInverseWishart:
         return 0.5 * (normal + wishart) + len(stack) * constant
 
 
-def rough_mean(sample: Rows) -> Array:
-    x, weights = lax.stop_gradient((ROWS_FIRST.read(sample.data, working_dtype()), sample.weights))
-    return x[0] + jnp.average(x - x[0], 0, weights)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Weak:
+    """Stands for the family's own weak prior, scaled to the data."""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Prior:
-    """A prior for a `Mixture`. `Prior()` is weak, and scaled to the data. None leaves a part without a prior."""
+    """A prior for a `Mixture` or an `HMM`. `Prior()` is weak. None leaves a part without a prior."""
 
     weights: Dirichlet | None = Dirichlet()
-    components: NormalInverseWishart | None = NormalInverseWishart()
+    components: Any = Weak()

@@ -61,6 +61,7 @@ def _root_and_inverse(matrix: Array) -> tuple[Array, Array]:
 _factor_all = _in_small_batches(_root_and_inverse)
 is_positive_definite = _in_small_batches(lambda matrix: _cholesky(matrix)[-1, -1] > 0)
 eigenvalues = _in_small_batches(lambda matrix: jnp.linalg.eigvalsh(matrix, symmetrize_input=False))
+eigenvectors = _in_small_batches(lambda matrix: jnp.linalg.eigh(matrix, symmetrize_input=False)[1])
 
 
 @jax.custom_jvp

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -11,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Params
+from jaxem.kernels.special import infinite_if_impossible
 from jaxem.models.scoring import Scorer, score
 from jaxem.trees import first_largest
 
@@ -33,7 +33,7 @@ class FiniteLatent(ABC):
         return score(_POSTERIOR, self, params, data, out)
 
     def predict(self, params: Params, data: Any, *, out: Any = None) -> Int[Array, " rows"]:
-        """(N,) The most probable component of each row. A row that no component can produce gets -1."""
+        """(N,) The most probable component of each row. Inside `jit`, a row that cannot be scored gets -1."""
         return score(_LABEL, self, params, data, out)
 
     def log_prob(self, params: Params, data: Any, *, out: Any = None) -> Float[Array, " rows"]:
@@ -50,4 +50,4 @@ def from_logits(reduce: Callable[[Logits], Array]) -> Scorer:
 
 _POSTERIOR = from_logits(lambda logits: jax.nn.softmax(logits, axis=0).T)
 _LABEL = from_logits(lambda logits: jnp.where(jnp.isfinite(logits.max(0)), first_largest(logits), -1))
-_LOG_PROB = from_logits(partial(jax.nn.logsumexp, axis=0))
+_LOG_PROB = from_logits(lambda logits: infinite_if_impossible(jax.nn.logsumexp(logits, axis=0)))

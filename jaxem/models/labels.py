@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from jaxem.data.checks import on_host
 from jaxem.data.dataset import Dataset, Labelled
 from jaxem.data.rows import Rows
-from jaxem.families.family import ROWS_FIRST
+from jaxem.kernels.xla.layout import ROWS_FIRST
 from jaxem.models.kmeans import Labels
 from jaxem.precision import matmul
 from jaxem.trees import divide_or, one_hot, working_dtype
@@ -42,7 +42,7 @@ def measure(rows: Rows, n_components: int) -> Any:
 
     def sums(chunk: Labelled, weights: Array) -> tuple[Array, Array]:
         members = one_hot(chunk.labels, weights, n_components)
-        return members.sum(1), matmul(members, ROWS_FIRST.read(chunk.data, working_dtype()))
+        return members.sum(1), matmul(members, jnp.nan_to_num(ROWS_FIRST.read(chunk.data, working_dtype())))
 
     return Classes(*rows.sum(sums, 8 * n_components + rows.guess_cost(())[1]))
 
@@ -53,6 +53,6 @@ def align(parts: Labels, sample: Labelled, weights: Array, classes: Classes) -> 
 
     x, n_parts = sample.data, len(classes.mass)
     centres = measure(Rows(Labelled(x, parts), weights), n_parts).means
-    distances = divide_or(jnp.square(centres[:, None] - classes.means), x.var(0), 0).sum(2)
+    distances = divide_or(jnp.square(centres[:, None] - classes.means), jnp.nanvar(x, 0), 0).sum(2)
     found, number = optax.assignment.hungarian_algorithm(jnp.nan_to_num(jnp.where(classes.mass > 0, distances, 0)))
     return jnp.where(sample.labels >= 0, sample.labels, number[jnp.argsort(found)][parts]).astype(parts.dtype)

@@ -26,10 +26,10 @@ def score(scorer: Scorer, model: Any, params: Params, data: Any, out: Any = None
     """The values of all rows, in `out` if it is given. Bad values raise, except in rows of weight zero."""
     if not streams(model, data, (model, params, sample_weight)):
         values = score_dataset(scorer, model, params, narrowed(read(model, data, sample_weight), fitted=False))
-        return values if out is None else _write(iter([np.asarray(values)]), out, len(values))
+        return values if out is None else write(iter([np.asarray(values)]), out, len(values))
     batches = batches_of(model, data, sample_weight)
     parts = (values for values, _ in score_blocks(scorer, model, params, batches))
-    return np.concatenate(list(parts)) if out is None else _write(parts, out, batches.n_rows)
+    return np.concatenate(list(parts)) if out is None else write(parts, out, batches.n_rows)
 
 
 def score_dataset(scorer: Scorer, model: Any, params: Params, dataset: Dataset) -> Array:
@@ -59,7 +59,7 @@ def score_blocks(scorer: Scorer, model: Any, params: Params, batches: Any) -> It
         yield values[: block.n_rows], block
 
 
-def _write(parts: Iterator[np.ndarray], out: Any, n_rows: int | None) -> Any:
+def write(parts: Iterator[np.ndarray], out: Any, n_rows: int | None) -> Any:
     written = 0
     for part in parts:
         needed = written + len(part) if n_rows is None else n_rows

@@ -17,8 +17,8 @@ from jaxtyping import Array, Float
 
 from jaxem.data.rows import Rows
 from jaxem.data.summaries import Largest
-from jaxem.families.family import ROWS_FIRST
 from jaxem.kernels.linalg import factor
+from jaxem.kernels.xla.layout import ROWS_FIRST
 from jaxem.models.kmeans import Columns, Labels, refine, seed
 from jaxem.precision import einsum, matmul
 from jaxem.trees import divide_or, working_dtype
@@ -30,27 +30,31 @@ _MOST_WHITENED_DIMS = 256
 _WHITENING_RIDGE = 1e-3
 
 
-def partition(key: Array, x: Float[Array, "rows dims"], weights: Array, n_parts: int, index: Array | int) -> Labels:
-    """The labels for restart `index`."""
+def partition(
+    key: Array, x: Float[Array, "rows dims"], weights: Array, n_parts: int, index: Array | int, own_scales: bool = True
+) -> Labels:
+    """The labels for restart `index`. Without `own_scales`, all columns are in the same units."""
     kind, trials = index % len(_KINDS), 2 + int(math.log(n_parts))
     uniforms = jax.random.uniform(key, (n_parts * trials + len(x),), jnp.float32)
-    z = _standardise(x, weights, whiten=kind == _WHITENED)
+    z = _standardise(x, weights, whiten=kind == _WHITENED) if own_scales else (x - x.mean(0)).T
     labels = seed(uniforms[len(x) :].reshape(n_parts, trials), z, weights)
     labels = refine(z, weights, labels, n_parts, kind == _REFINED)
     return jnp.where(kind == _RANDOM, (uniforms[: len(x)] * n_parts).astype(labels.dtype), labels)
 
 
-def farthest_rows(sample: Array, rows: Rows, count: int) -> Largest:
+def farthest_rows(sample: Rows, rows: Rows, count: int) -> Largest:
     """The rows that lie farthest from the sample's centre, and their weights.
 
     A sample seldom holds an outlier, though one can decide the best fit. Tied EM never isolates it by itself.
     """
-    x = lax.stop_gradient(ROWS_FIRST.read(sample, working_dtype()))
-    centre, scale = x.mean(0), divide_or(jnp.ones(()), x.std(0), 0)
+    x = lax.stop_gradient(ROWS_FIRST.read(sample.data, working_dtype()))
+    centre, scale = jnp.nanmean(x, 0), divide_or(jnp.ones(()), jnp.nanstd(x, 0), 0)
 
     def update(found: Largest, chunk: Array, weights: Array) -> Largest:
         z, weights = map(jnp.concatenate, zip(found.rows, (ROWS_FIRST.read(chunk, x.dtype), weights), strict=True))
-        keys, chosen = lax.top_k(jnp.where(weights > 0, jnp.square((z - centre) * scale).sum(1) * weights, -1), count)
+        keys, chosen = lax.top_k(
+            jnp.where(weights > 0, jnp.nansum(jnp.square((z - centre) * scale), 1) * weights, -1), count
+        )
         return Largest(keys, (z[chosen], weights[chosen]))
 
     zeros = jnp.zeros(count, x.dtype)

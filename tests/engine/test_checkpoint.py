@@ -34,8 +34,9 @@ jaxem.fit(MODEL, X, key=KEY, checkpoint=jaxem.Checkpoint(sys.argv[1], seconds=0)
 """
 
 ENDLESS = """
-import sys, numpy as np, jaxem
+import signal, sys, numpy as np, jaxem
 from tests.support import KEY, TEXTBOOK, Linkage
+signal.signal(signal.SIGINT, signal.default_int_handler)
 data = np.arange(1_000_000) % 4
 jaxem.fit(Linkage(), data, key=KEY, max_iter=1_000_000, checkpoint=sys.argv[1], **TEXTBOOK)
 """
@@ -54,7 +55,7 @@ def test_a_fit_killed_in_mid_write_resumes_to_the_same_bits(tmp_path):
 
 def test_ctrl_c_stops_a_fit_that_would_take_hours(tmp_path):
     path = tmp_path / "fit.npz"
-    process = python("-c", ENDLESS, path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = python("-c", ENDLESS, path)
     try:
         while not path.exists() and process.poll() is None:
             time.sleep(0.1)
@@ -77,14 +78,14 @@ def test_groups_and_races_resume_from_any_pause(tmp_path, monkeypatch):
     def crash(path, kind, header, arrays):
         write(path, kind, header, arrays)
         legs.append(header["leg"])
-        if header["leg"].first < 5:
+        if len(legs) % 2 == 0:
             raise MemoryError
 
     monkeypatch.setattr(archive, "write", crash)
     result = None
     while result is None:
         with contextlib.suppress(MemoryError):
-            result = jaxem.fit(MODEL, X, checkpoint=path, **options)
+            result = jaxem.fit(MODEL, X, checkpoint=jaxem.Checkpoint(path, seconds=0), **options)
     assert len({leg[:2] for leg in legs}) >= 5
     assert_same_bits(result, expected)
 

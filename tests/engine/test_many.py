@@ -37,7 +37,7 @@ def test_each_data_set_gets_its_own_fit_in_order():
     [
         ([1.0, np.nan, 2.0], "Data set 1: .*NaN.*row 1"),
         ([], "Data set 1: .*no rows"),
-        (np.eye(3), "Data set 1 has rows"),
+        (np.eye(3), "Data set 1: The width changes"),
     ],
 )
 def test_a_bad_data_set_is_named(bad, words):

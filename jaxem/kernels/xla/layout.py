@@ -56,3 +56,6 @@ class Layout(NamedTuple):
         scaled = materialise(jnp.exp(logits - self.for_each_row(top)))
         total = scaled.sum(self.across)
         return scaled * self.for_each_row(weights / total), (weights * (top + jnp.log(total))).sum()
+
+
+ROWS_FIRST, BY_COMPONENT = Layout(rows_first=True), Layout(rows_first=False)

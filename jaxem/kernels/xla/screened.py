@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from jaxem.kernels.forms import Centred, Moments
 from jaxem.kernels.xla.feature import FeatureForm
-from jaxem.kernels.xla.layout import Layout
+from jaxem.kernels.xla.layout import ROWS_FIRST
 from jaxem.trees import any_in_batch, zeros_like
 
 T = TypeVar("T")
@@ -25,8 +25,6 @@ _ROUND_COST = 3
 _MOST_ROUNDS = 16
 # With fewer columns, the centred form of every component costs no more than the screen.
 _FEWEST_DIMS = 8
-
-_ROWS_FIRST = Layout(rows_first=True)
 
 
 def most_rounds(form: Centred) -> int:
@@ -40,7 +38,7 @@ class Screened:
     """One chunk with its survivors. `z` is the chunk in the frame and layout of `rough`."""
 
     def __init__(self, form: Centred, rough: FeatureForm, chunk: Array, z: Array) -> None:
-        self.form, self.x = form, _ROWS_FIRST.read(chunk, form.means.dtype)
+        self.form, self.x = form, ROWS_FIRST.read(chunk, form.means.dtype)
         features, limits = rough.features(z), jnp.finfo(z.dtype)
         logits = rough.layout.by_component(rough.logits(features)).T
         present = form.bias != -jnp.inf
@@ -64,21 +62,21 @@ class Screened:
         whiten = self.form.whiten
 
         def score(logits: Array, taken: Array, index: Array, offsets: Array) -> Array:
-            y = offsets * whiten[index] if whiten.ndim == 2 else _ROWS_FIRST.apply(whiten[0], offsets)
+            y = offsets * whiten[index] if whiten.ndim == 2 else ROWS_FIRST.apply(whiten[0], offsets)
             return jnp.where(taken, self.form.bias - 0.5 * jnp.square(y).sum(1, keepdims=True), logits)
 
         return self._each_round(score, jnp.full_like(self.survivors, -jnp.inf))
 
     def moments(self, weights: Float[Array, " rows"]) -> Moments:
-        resp, log_likelihood = _ROWS_FIRST.softmax(self.logits(), weights)
+        resp, log_likelihood = ROWS_FIRST.softmax(self.logits(), weights)
 
         def add(sums: tuple[Array, Array], taken: Array, _: Array, offsets: Array) -> tuple[Array, Array]:
             share = jnp.where(taken, resp, 0)
             if self.form.whiten.ndim == 2:
-                second = _ROWS_FIRST.contract(share, offsets * offsets)
+                second = ROWS_FIRST.contract(share, offsets * offsets)
             else:
-                second = _ROWS_FIRST.contract(offsets * share.sum(1, keepdims=True), offsets)[None]
-            return sums[0] + _ROWS_FIRST.contract(share, offsets), sums[1] + second
+                second = ROWS_FIRST.contract(offsets * share.sum(1, keepdims=True), offsets)[None]
+            return sums[0] + ROWS_FIRST.contract(share, offsets), sums[1] + second
 
         return Moments(
             log_likelihood, resp.sum(0), *self._each_round(add, zeros_like((self.form.means, self.form.root)))

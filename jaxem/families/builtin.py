@@ -1,0 +1,95 @@
+"""What the built-in families share: named parameters that can be checked, counted and fixed, and a prior."""
+
+from abc import abstractmethod
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxem.data.convert import as_floats
+from jaxem.engine.model import Params, Stats
+from jaxem.families.family import Family, Responsibilities, Table
+from jaxem.families.priors import Weak
+from jaxem.trees import is_traced
+
+
+@dataclass(frozen=True)
+class BuiltIn(Family):
+    """A subclass writes `evaluator`, from which its densities and statistics follow."""
+
+    _: KW_ONLY
+    # A model sets these from its own arguments.
+    _prior: Any = field(default=None, repr=False)
+    _fixed: tuple[str, ...] = field(default=(), repr=False, metadata={"static": True})
+
+    params_type: ClassVar[Any]
+    prior_type: ClassVar[Any] = None
+
+    @abstractmethod
+    def shapes(self, n_components: int, dims: int) -> tuple[tuple[int, ...], ...]:
+        """The shape of each field, for data with `dims` columns."""
+
+    @abstractmethod
+    def check_values(self, params: Params) -> None:
+        """Raises where these NumPy arrays are not valid parameters."""
+
+    def dims(self, params: Params) -> int:
+        """The columns of the data that these parameters are for."""
+        return np.shape(params[0])[1]
+
+    def free_numbers(self, params: Params) -> tuple[int, ...]:
+        return tuple(int(np.size(value)) for value in params)
+
+    def weak_prior(self) -> Any:
+        return self.prior_type()
+
+    def log_prob(self, params: Params, x: Table) -> Float[Array, "rows components"]:
+        return self.evaluator(params).evaluate(jnp.asarray(x))[0].T
+
+    def statistics(self, params: Params, x: Table, resp: Responsibilities) -> Stats:
+        return self.evaluator(params).evaluate(jnp.asarray(x))[1](resp.T)
+
+    def init(self, x: Table, resp: Responsibilities) -> Params:
+        return self.start(x, resp.sum(1), resp.argmax(1), resp.shape[1])
+
+    def n_parameters(self, params: Params) -> int:
+        counts = zip(self.params_type._fields, self.free_numbers(params), strict=True)
+        return sum(count for name, count in counts if name not in self._fixed)
+
+    def constrained(self, fixed: tuple[str, ...], prior: Any) -> Self:
+        name = type(self).__name__
+        if unknown := set(fixed) - set(self.params_type._fields):
+            raise ValueError(f"fixed may name {self.params_type._fields} of a {name}, but not {sorted(unknown)}.")
+        if prior is not None and self.prior_type is None:
+            raise TypeError(f"{name} takes no prior. For one on the weights alone, use jaxem.Prior(components=None).")
+        if prior is not None and not isinstance(prior, Weak | self.prior_type):
+            raise TypeError(f"The prior of a {name} is a {self.prior_type.__name__}, not a {type(prior).__name__}.")
+        prior = self.weak_prior() if isinstance(prior, Weak) else prior
+        return replace(self, _fixed=fixed, _prior=self._prior or prior)
+
+    def hold(self, params: Params, source: Params) -> Params:
+        return params._replace(**{name: getattr(source, name) for name in self._fixed})
+
+    def check_params(self, params: Params, n_components: int, dims: int | None) -> Params:
+        if not isinstance(params, self.params_type):
+            raise TypeError(f"The components must be jaxem.{self.params_type.__name__}, not {type(params).__name__}.")
+        names = params._fields
+        params = self.params_type(*map(as_floats, params, names))
+        if params[0].ndim < 2 or len(params[0]) != n_components:
+            raise ValueError(f"{names[0]} must have shape ({n_components}, D), not {params[0].shape}.")
+        if dims not in (None, own := self.dims(params)):
+            raise ValueError(f"The data has {dims} columns, but the parameters are for {own} columns.")
+        for name, value, shape in zip(names, params, self.shapes(n_components, own), strict=True):
+            if value.shape != shape:
+                raise ValueError(f"{name} must have shape {shape} for {self!r}, not {value.shape}.")
+        if not is_traced(params):
+            self.check_values(self.params_type(*map(np.asarray, params)))
+        return params
+
+
+def check_positive(params: Any, *names: str) -> None:
+    for name in names:
+        if not getattr(params, name).min() > 0:
+            raise ValueError(f"{name} must be above zero.")

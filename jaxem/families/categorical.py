@@ -1,0 +1,85 @@
+"""Latent classes: each column is one of several levels, independently of the others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxem.data.dataset import Dataset
+from jaxem.engine.inputs import check_count
+from jaxem.families.family import ByComponent, Table
+from jaxem.families.tallies import Cells, Tallies, check_counts, check_sums, unless_counts
+from jaxem.kernels.special import safe_log
+from jaxem.precision import einsum
+
+
+class CategoricalParams(NamedTuple):
+    """The probability (K, D, L) of each level of each column. A column with fewer than L levels ends in zeros."""
+
+    probabilities: Float[Array, "components dims levels"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Categorical(Tallies):
+    """Codes from 0. NaN is a missing answer. Its prior is a `Dirichlet`.
+
+    Args:
+        n_categories: The number of levels of each column, or one number for all, or the levels from `encode`.
+    """
+
+    n_categories: Any = field(metadata={"static": True})
+
+    params_type: ClassVar[Any] = CategoricalParams
+
+    def __post_init__(self) -> None:
+        given = self.n_categories
+        given = [len(levels) for levels in given.values()] if isinstance(given, Mapping) else given
+        counts = tuple(check_count("n_categories", count) for count in np.ravel(given).tolist())
+        object.__setattr__(self, "n_categories", counts if np.ndim(given) else counts[0])
+
+    def slots(self, dims: int) -> np.ndarray:
+        if np.shape(self.n_categories) not in ((), (dims,)):
+            raise ValueError(f"The data has {dims} columns, but n_categories has {len(self.n_categories)} entries.")
+        exists = np.arange(np.max(self.n_categories)) < np.broadcast_to(self.n_categories, dims)[:, None]
+        return np.where(exists, exists.cumsum().reshape(exists.shape) - 1, -1)
+
+    def features(self, x: Table) -> Array:
+        columns, levels = np.nonzero(self.slots(x.shape[1]) >= 0)
+        return (x[:, columns] == levels.astype(x.dtype)).astype(x.dtype)
+
+    def draws(self, x: Table) -> Array:
+        return unless_counts(x, (~jnp.isnan(x)).astype(x.dtype), np.subtract(self.n_categories, 1))
+
+    def log_base(self, x: Table) -> Array:
+        return 0 * self.draws(x).sum(1)
+
+    def term_size(self, params: CategoricalParams, x: Array) -> float:
+        return 1.0
+
+    def cells(self, params: CategoricalParams) -> Cells:
+        return params.probabilities
+
+    def from_cells(self, cells: Cells) -> CategoricalParams:
+        return CategoricalParams(cells)
+
+    def sample(self, params: CategoricalParams, key: Array, labels: Int[Array, " rows"]) -> Int[Array, "rows dims"]:
+        return jax.random.categorical(key, safe_log(params.probabilities)[labels])
+
+    def expected(self, params: CategoricalParams, x: Table, resp: ByComponent) -> Table:
+        """The most probable level, since a mean of codes means nothing."""
+        return einsum("kn,kdl->ndl", resp, params.probabilities).argmax(2).astype(x.dtype)
+
+    def shapes(self, n_components: int, dims: int) -> tuple[tuple[int, ...], ...]:
+        return ((n_components, *self.slots(dims).shape),)
+
+    def check_values(self, params: CategoricalParams) -> None:
+        check_sums(np.where(self.slots(self.dims(params)) >= 0, params.probabilities, 0))
+
+    def check_rows(self, dataset: Dataset) -> None:
+        rule = f"Categorical takes codes from 0 to below n_categories={self.n_categories}, or NaN for a missing answer"
+        check_counts(dataset, np.subtract(self.n_categories, 1), rule)

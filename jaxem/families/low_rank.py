@@ -1,0 +1,237 @@
+"""Factor analysers: x = μ + Λ z + noise, with z ~ Normal(0, I). No D × D matrix is ever formed."""
+
+import math
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxem.data.dataset import Dataset
+from jaxem.data.rows import Rows
+from jaxem.engine.inputs import check_count
+from jaxem.engine.model import Chart, Health
+from jaxem.families import floor
+from jaxem.families.builtin import BuiltIn, check_positive
+from jaxem.families.covariance import STRUCTURES, Structure
+from jaxem.families.family import ByComponent, Evaluated, Evaluator, PerComponent, Table, health, say
+from jaxem.families.gaussian import Gaussian
+from jaxem.families.least_squares import Residuals
+from jaxem.kernels.jacobi import diagonalise
+from jaxem.kernels.linalg import diagonal, factor
+from jaxem.kernels.xla.layout import materialise
+from jaxem.precision import matmul
+from jaxem.trees import divide_or, one_hot, per_row
+
+# The least share of a column's variance that is noise. A Heywood case would otherwise take it to zero.
+_LEAST_NOISE = 1e-6
+# A start takes this many steps on its partition, from random loadings and this share of noise.
+_START_STEPS, _START_NOISE = 4, 0.1
+
+
+class LowRankParams(NamedTuple):
+    """Means (K, D), loadings (K, D, Q), and the variances of the noise: diag (K, D) or spherical (K,)."""
+
+    means: Float[Array, "components dims"]
+    loadings: Float[Array, "components dims factors"]
+    noise_variances: Float[Array, "components *dims"]
+
+
+class Posterior:
+    """The factors given a row: Normal(gain (x − μ), covariance), with covariance = (I + Λᵀ Ψ⁻¹ Λ)⁻¹."""
+
+    def __init__(self, params: LowRankParams, noise: Float[Array, "components dims"]) -> None:
+        self.params, self.noise, scaled = params, noise, params.loadings / noise[..., None]
+        root, whiten = factor(matmul(scaled.mT, params.loadings) + jnp.eye(scaled.shape[2]))
+        self.covariance = matmul(whiten.mT, whiten)
+        self.gain = matmul(scaled, self.covariance)
+        self.peak = -0.5 * jnp.log(2 * math.pi * noise).sum(1) - jnp.log(diagonal(root)).sum(1)
+
+    def explain(self, x: Table) -> tuple[Array, Array, ByComponent]:
+        """The mean factors (K, n, Q), the residuals (K, n, D) and the log densities, in which nothing cancels."""
+        offsets = materialise(x - self.params.means[:, None])
+        factors = matmul(offsets, self.gain)
+        errors = materialise(offsets - matmul(factors, self.params.loadings.mT))
+        distances = (errors * errors * (1 / self.noise)[:, None]).sum(2) + jnp.square(factors).sum(2)
+        return factors, errors, self.peak[:, None] - 0.5 * distances
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LowRankGaussian(BuiltIn):
+    """Normal components with the covariance Λ Λᵀ + Ψ. A `Mixture` of them is a mixture of factor analysers.
+
+    Args:
+        n_factors: Q, the columns of Λ.
+        noise: Ψ is "diag", or "spherical" for probabilistic PCA.
+    """
+
+    n_factors: int = field(metadata={"static": True})
+    _: KW_ONLY
+    noise: str = field(default="diag", metadata={"static": True})
+    _grid: Array | None = field(default=None, repr=False)
+
+    params_type: ClassVar[Any] = LowRankParams
+
+    def __post_init__(self) -> None:
+        check_count("n_factors", self.n_factors)
+        if self.noise not in ("diag", "spherical"):
+            raise ValueError(f'noise must be "diag" or "spherical", not {self.noise!r}.')
+
+    def posterior(self, params: LowRankParams) -> Posterior:
+        return Posterior(params, self._noise(params))
+
+    def evaluator(self, params: LowRankParams) -> Evaluator:
+        posterior = self.posterior(params)
+
+        def evaluate(x: Table) -> Evaluated:
+            factors, errors, log_prob = posterior.explain(x)
+
+            def statistics(resp: ByComponent) -> Residuals:
+                z = jnp.pad(factors, ((0, 0), (0, 0), (0, 1)), constant_values=1)
+                weighted, last = (z * resp[..., None]).mT, ((0, 0), (0, 0), (0, 1))
+                spread = posterior.covariance * resp.sum(1)[:, None, None]
+                unsure = matmul(params.loadings, spread)
+                return Residuals(
+                    matmul(weighted, z) + jnp.pad(spread, ((0, 0), (0, 1), (0, 1))),
+                    matmul(weighted, errors).mT - jnp.pad(unsure, last),
+                    (errors * errors * resp[..., None]).sum(1) + (unsure * params.loadings).sum(2),
+                )
+
+            return log_prob, statistics
+
+        return Evaluator(evaluate, 3 * params.means.nbytes)
+
+    def m_step(self, params: LowRankParams, mass: PerComponent, stats: Residuals) -> LowRankParams:
+        """A regression of x on the factors.
+
+        The factors' own mean and covariance are then fitted too, and folded into μ and Λ (Liu, Rubin and Wu, 1998).
+        Plain EM hardly moves those where the noise is small.
+        """
+        change = self._change(stats)
+        means, loadings = params.means + change[..., -1], params.loadings + change[..., :-1]
+        squares = jnp.maximum(stats.after(change).squares, stats.rounding())
+        noise = self._structure.over_columns(divide_or(squares, mass[:, None], 1))
+        if self._expands:
+            moments = divide_or(stats.gram, mass[:, None, None], jnp.eye(self.n_factors + 1))
+            centre = moments[:, :-1, -1:]
+            means += matmul(loadings, centre)[..., 0]
+            loadings = matmul(loadings, factor(moments[:, :-1, :-1] - centre * centre.mT)[0])
+        found = LowRankParams(means, loadings, self._structure.unstack(noise))
+        noise = jnp.maximum(noise, self._least(found, mass / mass.sum()))
+        found = self.hold(found._replace(noise_variances=self._structure.unstack(noise)), params)
+        found = found._replace(loadings=_canonical(loadings, self._noise(found))) if self._expands else found
+        return jax.tree.map(lambda new, old: jnp.where(per_row(mass > 0, new), new, old), found, params)
+
+    def rebase(self, mass: PerComponent, stats: Residuals, old: LowRankParams, new: LowRankParams) -> Residuals:
+        after = stats.after(self._change(stats))
+        if not self._expands:
+            return after
+        return Residuals(mass[:, None, None] * jnp.eye(self.n_factors + 1), 0 * after.cross, after.squares)
+
+    def start(self, x: Table, weights: Array, labels: Array, n_components: int, key: Any = None) -> LowRankParams:
+        means, variances = self._diagonal.start(x, weights, labels, n_components)
+        shape = (*means.shape, self.n_factors)
+        loadings = jax.random.normal(jax.random.key(0) if key is None else key, shape, x.dtype)
+        loadings *= jnp.sqrt(self._structure.stack(variances, x.shape[1]) / self.n_factors)[..., None]
+        rows, mass = Rows((x, labels), weights), one_hot(labels, weights, n_components).sum(1)
+
+        def improve(_: Array, params: LowRankParams) -> LowRankParams:
+            evaluate, cost = self.evaluator(params)
+            stats = rows.sum(lambda c, w: evaluate(c[0])[1](one_hot(c[1], w, n_components)), cost)
+            new = self.m_step(params, mass, stats)
+            # A part with few rows must not begin collapsed.
+            return new._replace(
+                noise_variances=jnp.maximum(new.noise_variances, variances / per_row(mass + 1, variances))
+            )
+
+        return lax.fori_loop(0, _START_STEPS, improve, LowRankParams(means, loadings, _START_NOISE * variances))
+
+    def chart(self, params: LowRankParams, weights: PerComponent) -> Chart:
+        noise, least = self._noise(params), self._least(params, weights)
+        # A column's spread stands in for its noise, which can be so small that rounding would never settle.
+        scale = jnp.sqrt(say(weights)[:, None] / (noise + 0.01 * jnp.square(params.loadings).sum(2)))
+        spread = jnp.sqrt(0.5 * say(weights))[:, None]
+
+        def to_free(other: LowRankParams) -> tuple[Array, Array, Array]:
+            moves = scale * (other.means - params.means), scale[..., None] * (other.loadings - params.loadings)
+            return *moves, spread * jnp.log(self._noise(other) / noise)
+
+        def from_free(free: tuple[Array, Array, Array]) -> LowRankParams:
+            moved = jnp.maximum(noise * jnp.exp(free[2] / spread), jnp.minimum(least, noise))
+            means, loadings = params.means + free[0] / scale, params.loadings + free[1] / scale[..., None]
+            return LowRankParams(means, loadings, self._structure.unstack(moved))
+
+        return Chart(to_free, from_free)
+
+    def leeway(self, params: LowRankParams, weights: PerComponent) -> Array:
+        return jnp.where((self._noise(params) < 16 * self._least(params, weights)).any(), math.inf, 1e-2)
+
+    def diagnose(self, params: LowRankParams, mass: PerComponent, stats: Residuals, n_rows: Array) -> Health:
+        free = "noise_variances" not in self._fixed
+        at_floor = self._noise(params) < 2 * self._least(params, mass / mass.sum())
+        return health(free & at_floor, mass, n_rows, free * (self.n_factors + 1.5))
+
+    def survey(self, sample: Rows, rows: Rows) -> Any:
+        return self._diagonal.survey(sample, rows)
+
+    def prepare(self, sample: Rows, found: Any, n_components: int) -> "LowRankGaussian":
+        return replace(self, _grid=self._diagonal.prepare(sample, found, n_components).grid)
+
+    def sample(self, params: LowRankParams, key: Array, labels: Int[Array, " rows"]) -> Table:
+        return self.sample_with_factors(params, key, labels)[0]
+
+    def sample_with_factors(self, params: LowRankParams, key: Array, labels: Array) -> tuple[Table, Array]:
+        dims = params.means.shape[1]
+        noise, factors = jnp.split(jax.random.normal(key, (len(labels), dims + self.n_factors)), [dims], axis=1)
+        rows = params.means[labels] + jnp.sqrt(self._noise(params))[labels] * noise
+        return rows + (params.loadings[labels] * factors[:, None]).sum(2), factors
+
+    def shapes(self, n_components: int, dims: int) -> tuple[tuple[int, ...], ...]:
+        return (n_components, dims), (n_components, dims, self.n_factors), self._structure.shape(n_components, dims)
+
+    def free_numbers(self, params: LowRankParams) -> tuple[int, ...]:
+        """A rotation of the factors changes nothing, so it is not counted."""
+        means, loadings, noise = super().free_numbers(params)
+        return means, loadings - len(params.means) * math.comb(self.n_factors, 2), noise
+
+    def check_values(self, params: LowRankParams) -> None:
+        check_positive(params, "noise_variances")
+
+    def check_data(self, dataset: Dataset) -> None:
+        if self.n_factors > dataset.dims:
+            raise ValueError(f"n_factors is {self.n_factors}, which is more than the data's {dataset.dims} columns.")
+        self._diagonal.check_data(dataset)
+
+    @property
+    def _structure(self) -> Structure:
+        return STRUCTURES[self.noise]
+
+    @property
+    def _diagonal(self) -> Gaussian:
+        return Gaussian(self.noise, grid=self._grid)
+
+    @property
+    def _expands(self) -> bool:
+        return not {"means", "loadings"} & set(self._fixed)
+
+    def _noise(self, params: LowRankParams) -> Array:
+        return self._structure.stack(params.noise_variances, params.means.shape[1])
+
+    def _change(self, stats: Residuals) -> Array:
+        return stats.step(np.array(["loadings" not in self._fixed] * self.n_factors + ["means" not in self._fixed]))
+
+    def _least(self, params: LowRankParams, shares: Array) -> Array:
+        variances = self._noise(params) + jnp.square(params.loadings).sum(2)
+        limits = floor.find_floor(self._structure, self._grid, shares, params.means, variances)
+        return lax.stop_gradient(jnp.maximum(limits.least, _LEAST_NOISE * self._structure.over_columns(variances)))
+
+
+def _canonical(loadings: Array, noise: Array) -> Array:
+    """The rotation in which Λᵀ Ψ⁻¹ Λ is diagonal and falls, with each factor's larger loadings positive."""
+    scale = lax.rsqrt(noise)[..., None]
+    loadings = matmul(loadings, diagonalise(matmul((scale * loadings).mT, scale * loadings))[1])
+    return jnp.where(((scale * loadings) ** 3).sum(1, keepdims=True) < 0, -loadings, loadings)

@@ -1,0 +1,201 @@
+"""Linear regression of one response on some predictors. Only the response is modelled."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxem.data.checks import check_spread
+from jaxem.data.convert import as_arrays, with_labels
+from jaxem.data.dataset import Dataset, Labelled
+from jaxem.data.rows import Rows
+from jaxem.engine.model import Chart, Health
+from jaxem.families import floor
+from jaxem.families.builtin import BuiltIn, check_positive
+from jaxem.families.columns import ColumnSums, column_means
+from jaxem.families.family import (
+    ByComponent,
+    Evaluated,
+    Evaluator,
+    Family,
+    PerComponent,
+    Responsibilities,
+    Table,
+    health,
+    say,
+)
+from jaxem.families.least_squares import Residuals
+from jaxem.kernels.xla.layout import BY_COMPONENT
+from jaxem.precision import matmul
+from jaxem.trees import divide_or, first_largest, is_traced
+
+
+class LinearRegressionParams(NamedTuple):
+    """Slopes (K, P), intercepts (K,), and the variances (K,) of the noise."""
+
+    coefficients: Float[Array, "components predictors"]
+    intercepts: PerComponent
+    variances: PerComponent
+
+
+class RegressionStats(NamedTuple):
+    """Those of the inputs (x − centre, 1), and the centre times the mass."""
+
+    residuals: Residuals
+    centre: Float[Array, "components predictors"]
+
+
+class _Columns(NamedTuple):
+    """The data's means and standard deviations, with the response last; and its least variance."""
+
+    means: Array
+    spreads: Array
+    least: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LinearRegression(BuiltIn):
+    """y ~ Normal(intercept + coefficients · x, variance). The data is a pair `(X, y)`, with y of shape (N,)."""
+
+    _columns: _Columns | None = field(default=None, repr=False, kw_only=True)
+
+    params_type: ClassVar[Any] = LinearRegressionParams
+
+    def read(self, data: Any, sample_weight: Any) -> Dataset:
+        """One table, with the response last."""
+        if isinstance(data, Labelled):
+            return with_labels(self.read(data.data, sample_weight), data.labels)
+        if not isinstance(data, tuple | list) or len(data) != 2:
+            raise TypeError(f"LinearRegression takes a pair (X, y), not a {type(data).__name__}.")
+        x, y = as_arrays(data[0], sample_weight, table=True), as_arrays(data[1], table=True)
+        if y.n_rows != x.n_rows or y.dims != 1:
+            raise ValueError(f"y must have one entry for each row of X, shape ({x.n_rows},), not {y.data.shape}.")
+        stack: Any = jnp.column_stack if any(isinstance(part.data, jax.Array) for part in (x, y)) else np.column_stack
+        return x._replace(data=stack([x.data, y.data]), columns=(*(x.columns or (f"x{j}" for j in range(x.dims))), "y"))
+
+    def evaluator(self, params: LinearRegressionParams) -> Evaluator:
+        (slopes, intercepts, variances), centre = params, self._centre(params)
+        level = intercepts - centre[-1] + (slopes * centre[:-1]).sum(1)
+
+        def evaluate(x: Table) -> Evaluated:
+            table = BY_COMPONENT.read(x - centre, x.dtype)
+            errors = table[-1] - level[:, None] - matmul(slopes, table[:-1])
+
+            def statistics(resp: ByComponent) -> RegressionStats:
+                z, weighted = table.at[-1].set(1), resp * errors
+                sums = (
+                    matmul(resp[:, None] * z, z.T),
+                    matmul(weighted, z.T)[:, None],
+                    (weighted * errors).sum(1)[:, None],
+                )
+                return RegressionStats(Residuals(*sums), resp.sum(1)[:, None] * centre[:-1])
+
+            return -0.5 * (errors * errors / variances[:, None] + jnp.log(2 * math.pi * variances)[:, None]), statistics
+
+        return Evaluator(evaluate, slopes.nbytes + 4 * variances.nbytes)
+
+    def m_step(self, params: LinearRegressionParams, mass: PerComponent, stats: RegressionStats) -> Any:
+        free = ["coefficients" not in self._fixed] * params.coefficients.shape[1] + ["intercepts" not in self._fixed]
+        change = stats.residuals.step(np.array(free)) * (mass > 0)[:, None, None]
+        squares = jnp.maximum(stats.residuals.after(change).squares, stats.residuals.rounding())[:, 0]
+        slopes, level = change[:, 0, :-1], change[:, 0, -1]
+        return LinearRegressionParams(
+            params.coefficients + slopes,
+            params.intercepts + level - (slopes * divide_or(stats.centre, mass[:, None], 0)).sum(1),
+            jnp.maximum(divide_or(squares, mass, params.variances), self._least(params)),
+        )
+
+    def rebase(self, mass: PerComponent, stats: RegressionStats, old: Any, new: Any) -> RegressionStats:
+        return stats._replace(residuals=stats.residuals.after(self._change(old, new)[:, None]))
+
+    def init(self, x: Table, resp: Responsibilities) -> LinearRegressionParams:
+        mean, mass = column_means(x, resp.sum(1)), resp.sum(0)
+        params = LinearRegressionParams(0 * mass[:, None] * mean[:-1], mean[-1] + 0 * mass, 1 + 0 * mass)
+        rows = Rows((x, resp))
+
+        def improve(_: Array, params: LinearRegressionParams) -> LinearRegressionParams:
+            evaluate, cost = self.evaluator(params)
+            return self.m_step(params, mass, rows.sum(lambda c, w: evaluate(c[0])[1](c[1].T * w), cost))
+
+        return jax.lax.fori_loop(0, 2, improve, params)
+
+    def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> LinearRegressionParams:
+        return Family.start(self, x, weights, labels, n_components)
+
+    def repartition(self, key: Array, x: Table, weights: Array, labels: Array, n_parts: int, index: Any) -> Array:
+        """Lines can cross, which no k-means shows. So every other start gives rows to lines through a few of them."""
+        draws = jax.random.uniform(key, (len(x), n_parts)) * (weights > 0).sum() / (x.shape[1] + 1)
+        slopes, intercepts, _ = self.init(x, weights[:, None] * ((draws < 1) + 1e-6))
+        errors = x[:, -1] - intercepts[:, None] - matmul(slopes, x[:, :-1].T)
+        return jnp.where(index % 2 == 1, first_largest(-jnp.abs(errors)), labels)
+
+    def chart(self, params: LinearRegressionParams, weights: PerComponent) -> Chart:
+        centre = self._centre(params)
+        spreads = jnp.ones_like(centre) if self._columns is None else self._columns.spreads.at[-1].set(1)
+        scale, spread = jnp.sqrt(say(weights) / params.variances)[:, None] * spreads, jnp.sqrt(0.5 * say(weights))
+
+        def to_free(other: LinearRegressionParams) -> tuple[Array, Array]:
+            return scale * self._change(params, other), spread * jnp.log(other.variances / params.variances)
+
+        def from_free(free: tuple[Array, Array]) -> LinearRegressionParams:
+            change, least = free[0] / scale, jnp.minimum(self._least(params), params.variances)
+            return LinearRegressionParams(
+                params.coefficients + change[:, :-1],
+                params.intercepts + change[:, -1] - (change[:, :-1] * centre[:-1]).sum(1),
+                jnp.maximum(params.variances * jnp.exp(free[1] / spread), least),
+            )
+
+        return Chart(to_free, from_free)
+
+    def leeway(self, params: LinearRegressionParams, weights: PerComponent) -> Array:
+        return jnp.where((params.variances < 16 * self._least(params)).any(), math.inf, 1e-2)
+
+    def diagnose(self, params: LinearRegressionParams, mass: PerComponent, stats: Any, n_rows: Array) -> Health:
+        free, at_floor = "variances" not in self._fixed, params.variances < 2 * self._least(params)
+        return health(free & at_floor[:, None], mass, n_rows, free * (self.dims(params) + 1.5))
+
+    def survey(self, sample: Rows, rows: Rows) -> Any:
+        return ColumnSums.survey(sample, rows), floor.measure_grid(sample.data, rows)
+
+    def prepare(self, sample: Rows, found: Any, n_components: int) -> "LinearRegression":
+        means, variances = jax.lax.stop_gradient(found[0].moments(sample))
+        least = floor.for_one_column(means[-1], variances[-1], jnp.nan_to_num(found[1].values[-1], posinf=0))
+        return replace(self, _columns=_Columns(means, jnp.sqrt(jnp.where(variances > 0, variances, 1)), least))
+
+    def sample(self, params: LinearRegressionParams, key: Array, labels: Array) -> Any:
+        raise NotImplementedError("LinearRegression has no model of the predictors, so it cannot draw rows.")
+
+    def dims(self, params: LinearRegressionParams) -> int:
+        return np.shape(params.coefficients)[1] + 1
+
+    def shapes(self, n_components: int, dims: int) -> tuple[tuple[int, ...], ...]:
+        return (n_components, dims - 1), (n_components,), (n_components,)
+
+    def check_values(self, params: LinearRegressionParams) -> None:
+        check_positive(params, "variances")
+
+    def check_data(self, dataset: Dataset) -> None:
+        if not is_traced(dataset):
+            check_spread(dataset)
+
+    def _centre(self, params: LinearRegressionParams) -> Array:
+        """Where the columns are measured from. A fixed intercept is the level at zero, so that must stay the origin."""
+        if self._columns is None or "intercepts" in self._fixed:
+            return jnp.zeros(self.dims(params), params.variances.dtype)
+        return self._columns.means
+
+    def _change(self, old: LinearRegressionParams, new: LinearRegressionParams) -> Array:
+        """In the slopes, then in the level at the centre."""
+        slopes = new.coefficients - old.coefficients
+        return jnp.column_stack([slopes, new.intercepts - old.intercepts + (slopes * self._centre(old)[:-1]).sum(1)])
+
+    def _least(self, params: LinearRegressionParams) -> Array:
+        """The floor, or the rounding of an intercept if that is more."""
+        limits = jnp.finfo(params.variances.dtype)
+        least = 16 * limits.tiny if self._columns is None else self._columns.least
+        return jnp.maximum(least, jnp.square(2 * limits.eps * jax.lax.stop_gradient(params.intercepts)))

@@ -1,0 +1,209 @@
+"""The recursions of a hidden Markov chain, over all sequences end to end.
+
+The steps are cut into blocks that run side by side. A block needs the message from its neighbour, but most chains
+forget it soon, and all do at the start of a sequence. So each block first guesses it from a few of the neighbour's
+steps, and the guess is checked against what the neighbour then sends. If guesses keep failing, each block's whole
+map from message in to message out is computed, and a scan joins those maps.
+
+Forward messages are logarithms, so no state is lost to underflow. Backward ones are the posteriors themselves.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxem.precision import matmul
+from jaxem.trees import any_in_batch, compensated_add, first_largest, one_hot, take, zeros_like
+
+Messages = Float[Array, "states blocks"]
+
+# A block is long enough for its guess to be cheap. A CPU needs only enough blocks to hide the cost of a step.
+_SHORTEST_BLOCK, _GUESS_STEPS, _CPU_BLOCKS = 256, 48, 256
+# Fewer blocks than this would not repay their compilation.
+_FEWEST_BLOCKS = 16
+# Stands for the logarithm of zero, with room to add a few. A transition above its inverse keeps products accurate.
+_HUGE = 1e30
+
+
+class Recursion(NamedTuple):
+    """`step(message, inputs)` gives the next message, its log scale, what to keep, and what to add up.
+
+    `join(message, outs, scales)` applies a block's map, which is given as its results from each row of `basis`.
+    """
+
+    step: Callable[[Messages, Any], tuple[Messages, Array, Any, Any]]
+    basis: Float[Array, "states states"]
+    join: Callable[[Array, Array, Array], Array]
+    reverse: bool
+
+
+def _run(recursion: Recursion, inputs: Any, guess: Messages) -> tuple[Any, Any]:
+    """What each step keeps, and the sums. The leaves of `inputs` have the steps first and the blocks last."""
+    step, reverse = jax.jit(recursion.step), recursion.reverse
+    length, (states, n_blocks) = len(jax.tree.leaves(inputs)[0]), guess.shape
+    kept, zero = zeros_like(jax.eval_shape(step, guess, take(inputs, 0))[2:])
+
+    def advance(carry: tuple[Messages, Any], here: Any) -> tuple[tuple[Messages, Any], Any]:
+        message, _, kept, term = step(carry[0], here)
+        return (message, compensated_add(carry[1], term)), kept
+
+    if n_blocks == 1:
+        (_, (sums, _)), kept = lax.scan(advance, (guess, (zero, zero)), inputs, reverse=reverse)
+        return kept, sums
+
+    def visit(count: Array, carry: tuple) -> tuple:
+        index = length - 1 - count if reverse else count
+        state, new = advance(carry[0], jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), inputs))
+        return state, jax.tree.map(lambda old, new: lax.dynamic_update_index_in_dim(old, new, index, 0), carry[1], new)
+
+    def attempt(carry: tuple) -> tuple:
+        number, _, incoming, _, kept = carry
+        begin = jnp.where(number == 0, length - _GUESS_STEPS, 0)
+        (outgoing, (sums, _)), kept = lax.fori_loop(begin, length, visit, ((incoming, (zero, zero)), kept))
+        sent = jnp.roll(outgoing, -1 if reverse else 1, axis=1).at[:, -1 if reverse else 0].set(guess[:, 0])
+        allowed = 64 * jnp.finfo(guess.dtype).eps * (1 + jnp.abs(sent))
+        again = any_in_batch((number == 0) | (jnp.abs(sent - incoming) > allowed).any())
+        if n_blocks > states:  # Otherwise it is quicker to go on: each attempt makes one more block right.
+            again &= number < 3
+            sent = lax.cond(again & (number == 2), partial(_joined, recursion, inputs, guess), lambda: sent)
+        return number + 1, again & (number < n_blocks), sent, sums, kept
+
+    kept = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(length, *leaf.shape)), kept)
+    *_, sums, kept = lax.while_loop(lambda carry: carry[1], attempt, (0, True, guess, zero, kept))
+    return kept, sums
+
+
+def _joined(recursion: Recursion, inputs: Any, guess: Messages) -> Messages:
+    """The exact message into each block, at K times the cost of a pass."""
+    step, basis, join, reverse = recursion
+
+    def advance(carry: tuple[Array, Array], here: Any) -> tuple[tuple[Array, Array], None]:
+        messages, scales = jax.vmap(lambda message: step(message, here)[:2])(carry[0])
+        return (messages, _at_most_zero(carry[1] + scales)[0]), None
+
+    start = jnp.broadcast_to(basis[..., None], (len(basis), *guess.shape)), jnp.zeros_like(guess)
+    maps = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), lax.scan(advance, start, inputs, reverse=reverse)[0])
+    return lax.scan(lambda message, own: (join(message, *own), message), guess[:, 0], maps, reverse=reverse)[1].T
+
+
+def _at_most_zero(logs: Array) -> tuple[Array, Array]:
+    top = lax.stop_gradient(logs).max(0)
+    return jnp.maximum(logs - top, -_HUGE), top
+
+
+def _log(probabilities: Array) -> Array:
+    return jnp.where(probabilities == 0, -_HUGE, jnp.log(jnp.where(probabilities == 0, 1, probabilities)))
+
+
+class Chain:
+    """The steps of one device, with their emission log densities.
+
+    Args:
+        sequential: Whether to keep to one block. Only that can be differentiated.
+    """
+
+    def __init__(
+        self,
+        initial: Float[Array, " states"],
+        transition: Float[Array, "states states"],
+        log_emissions: Float[Array, "steps states"],
+        first: Bool[Array, " steps"],
+        sequential: bool,
+    ) -> None:
+        self._steps, states = log_emissions.shape
+        most = max(_CPU_BLOCKS, states) if jax.default_backend() == "cpu" else 4 * math.isqrt(self._steps)
+        count = min(self._steps // _SHORTEST_BLOCK, most) // _FEWEST_BLOCKS * _FEWEST_BLOCKS
+        self._blocks = 1 if sequential else max(count, 1)
+        self._transition, self._log_transition, self._log_initial = transition, _log(transition), _log(initial)
+        self._emissions, self._first = self._blocked(log_emissions), self._blocked(first, True)
+        self._last = self._blocked(jnp.append(first[1:], True), True)
+
+    def log_probs(self) -> Float[Array, " steps"]:
+        """ln p(x_t | the earlier steps of its sequence)."""
+        return self._flat(self._either(lambda dense: self._forward(self._predictor(dense), jax.nn.logsumexp)[1]))
+
+    def smooth(self, weights: Float[Array, " steps"]) -> tuple[Array, Array, Array]:
+        """`log_probs`, the posteriors (T, K), and the expected transitions (K, K) under the steps' weights."""
+
+        def both_ways(dense: bool) -> tuple[Array, Array, Array]:
+            filtered, log_probs = self._forward(self._predictor(dense), jax.nn.logsumexp)
+            posteriors, pairs = self._backward(partial(self._smooth_step, dense), filtered, self._blocked(weights))
+            return log_probs, posteriors, pairs * self._transition if dense else pairs
+
+        log_probs, posteriors, pairs = self._either(both_ways)
+        return self._flat(log_probs), self._flat(posteriors), pairs
+
+    def viterbi(self) -> tuple[Array, Array]:
+        """The most probable path, and each step's share of its log probability."""
+        states = len(self._transition)
+
+        def step(later: Messages, here: tuple[Messages, Array, Array]) -> tuple[Messages, Array, Array, None]:
+            best, last, _ = here
+            state = first_largest(best + jnp.where(last, 0, matmul(self._log_transition, later)))
+            return one_hot(state, 1, states).astype(best.dtype), jnp.zeros_like(best[0]), state, None
+
+        best, scores = self._forward(lambda m: (m[:, None] + self._log_transition[..., None]).max(0), jnp.max)
+        return self._flat(self._backward(step, best, None)[0]), self._flat(scores)
+
+    def _either(self, function: Callable[[bool], Any]) -> Any:
+        """`function(dense)`. With no tiny transition, a state that underflows cannot matter, and products will do."""
+        if self._blocks == 1 and self._steps * self._transition.size < 1 << 18:
+            return function(False)
+        sparse = any_in_batch(self._transition.min() < 1 / _HUGE)
+        return lax.cond(sparse, partial(function, False), partial(function, True))
+
+    def _predictor(self, dense: bool) -> Callable[[Messages], Messages]:
+        if dense:
+            return lambda message: jnp.log(matmul(self._transition.T, jnp.exp(message)))
+        return lambda message: jax.nn.logsumexp(message[:, None] + self._log_transition[..., None], axis=0)
+
+    def _forward(self, predict: Callable[[Messages], Messages], total: Callable[..., Array]) -> tuple[Array, Array]:
+        def step(message: Messages, here: tuple[Messages, Array]) -> tuple[Messages, Array, Any, None]:
+            emissions, top = _at_most_zero(here[0])
+            joint = emissions + jnp.where(here[1], self._log_initial[:, None], predict(message))
+            scale = total(joint, axis=0)
+            message = jnp.maximum(joint - scale, -_HUGE)
+            return message, scale, (message, scale + top), None
+
+        def join(message: Array, outs: Array, scales: Array) -> Array:
+            joint = total(_at_most_zero(message + scales)[0][:, None] + outs, axis=0)
+            return jnp.maximum(joint - total(joint, axis=0), -_HUGE)
+
+        states = len(self._transition)
+        recursion = Recursion(step, _log(jnp.eye(states, dtype=self._transition.dtype)), join, reverse=False)
+        guess = jnp.full_like(self._emissions[0], -math.log(states))
+        return _run(recursion, (self._emissions, self._first), guess)[0]
+
+    def _backward(self, step: Callable[..., Any], forward: Array, weights: Array | None) -> tuple[Array, Any]:
+        basis = jnp.eye(len(self._transition), dtype=forward.dtype)
+        recursion = Recursion(step, basis, lambda later, outs, _: matmul(later, outs), reverse=True)
+        return _run(recursion, (forward, self._last, weights), jnp.full_like(forward[0], 1 / len(basis)))
+
+    def _smooth_step(self, dense: bool, later: Messages, here: tuple[Messages, Array, Array]) -> tuple:
+        """γ_t(i) = Σ_j p(z_t = i | z_t+1 = j, x_≤t) γ_t+1(j)."""
+        log_filtered, last, weights = here
+        filtered, weights = jnp.exp(log_filtered), jnp.where(last, 0, weights)
+        if dense:
+            ratio = later / matmul(self._transition.T, filtered)
+            now, pairs = filtered * matmul(self._transition, ratio), matmul(filtered * weights, ratio.T)
+        else:
+            joint = jax.nn.softmax(log_filtered[:, None] + self._log_transition[..., None], axis=0) * later
+            now, pairs = joint.sum(1), (joint * weights).sum(2) * (self._transition > 0)
+        now = jnp.where(last, filtered, now)
+        now /= now.sum(0)
+        return now, jnp.zeros_like(weights), now, pairs
+
+    def _blocked(self, values: Array, padding: Any = 0) -> Array:
+        """(T, ...) as (steps in a block, ..., blocks)."""
+        widths = [(0, -self._steps % self._blocks)] + [(0, 0)] * (values.ndim - 1)
+        padded = jnp.pad(values, widths, constant_values=padding)
+        return jnp.moveaxis(padded.reshape(self._blocks, -1, *values.shape[1:]), 0, -1)
+
+    def _flat(self, values: Array) -> Array:
+        return jnp.moveaxis(values, -1, 0).reshape(-1, *values.shape[1:-1])[: self._steps]

@@ -1,0 +1,153 @@
+"""What mixtures and hidden Markov models share: K components of one family, their starts and their checks."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxem.data.checks import check_distinct
+from jaxem.data.convert import as_floats
+from jaxem.data.dataset import Dataset, table_of
+from jaxem.data.rows import Rows
+from jaxem.engine.model import INIT_ROWS, Chart, Health, Params, Stats
+from jaxem.families.family import Family, PerComponent
+from jaxem.families.priors import Dirichlet, Prior
+from jaxem.families.tallies import check_sums
+from jaxem.models.starts import partition
+from jaxem.trees import divide_or, is_traced, per_row
+
+# A component with less than this share of the mass is empty: its statistics may have underflowed.
+_EMPTY_SHARE = 1e-14
+# A start sees at least this many rows for each component.
+_ROWS_PER_COMPONENT = 16
+
+
+class Components(ABC):
+    """The statistics of a subclass have the fields `mass` and `components`, and its parameters `components`."""
+
+    family: Family
+    prior: Prior | None
+    fixed: tuple[str, ...]
+
+    # The fields of the parameters that are not the family's, and what the components are called.
+    _own_fields: ClassVar[tuple[str, ...]]
+    _noun: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def _count(self) -> int: ...
+
+    def _check_arguments(self) -> None:
+        if isinstance(self.family, str | type):
+            raise TypeError(f'family must be an object such as jaxem.Gaussian("full"), not {self.family!r}.')
+        if isinstance(self.prior, str | bool):
+            raise TypeError(f"prior must be a jaxem.Prior, such as jaxem.Prior() for a weak one, not {self.prior!r}.")
+        object.__setattr__(self, "fixed", (self.fixed,) if isinstance(self.fixed, str) else tuple(self.fixed))
+
+    @property
+    def init_rows(self) -> int:
+        return max(INIT_ROWS, _ROWS_PER_COMPONENT * self._count)
+
+    def hold(self, params: Any, source: Any) -> Any:
+        """`params`, with the fixed fields of `source`."""
+        held = {name: getattr(source, name) for name in self.fixed if name in self._own_fields}
+        return params._replace(components=self._family.hold(params.components, source.components), **held)
+
+    def rebase(self, stats: Any, old: Any, new: Any) -> Stats:
+        moved = self._family.rebase(stats.mass, stats.components, old.components, new.components)
+        return stats._replace(components=moved)
+
+    def diagnose(self, params: Any, stats: Any, n_rows: Array) -> Health:
+        return self._family.diagnose(params.components, without_traces(stats.mass), stats.components, n_rows)
+
+    def check_data(self, dataset: Dataset) -> None:
+        if dataset.whole and dataset.n_rows < self._count:
+            raise ValueError(
+                f"The data has {dataset.n_rows} rows, so fewer distinct rows than the {self._count} {self._noun}."
+            )
+        self._family.check_data(dataset.bare())
+        if dataset.whole and not is_traced(dataset):
+            self._check_distinct(dataset.bare())
+
+    def _check_distinct(self, table: Dataset) -> None:
+        check_distinct(table, self._count, self._noun)
+
+    def check_rows(self, dataset: Dataset) -> None:
+        self._family.check_rows(dataset.bare())
+
+    def _survey_family(self, sample: Rows, rows: Rows) -> Any:
+        return self._family.survey(bare(sample), bare(rows))
+
+    def _prepared_family(self, sample: Rows, found: Any) -> Family:
+        return self._family.prepare(bare(sample), found, self._count)
+
+    def _partition(self, key: Array, x: Array, weights: Array, index: Array | int) -> Array:
+        if self.fixed:
+            raise ValueError(f"fixed={self.fixed} keeps values from the start, so fit needs init.")
+        z, own_scales = self._family.embed(x, weights)
+        labels = partition(key, z, weights, self._count, index, own_scales)
+        return self._family.repartition(key, x, weights, labels, self._count, index)
+
+    def _step_components(self, old: Params, mass: PerComponent, stats: Stats) -> Params:
+        def unless_empty(new: Array, old: Array) -> Array:
+            own = new.shape[:1] == mass.shape
+            return jnp.where(per_row(mass == 0, new) & ~jnp.isfinite(new), old, new) if own else new
+
+        return jax.tree.map(unless_empty, self._family.m_step(old, mass, stats), old)
+
+    def _check_components(self, components: Params, dataset: Dataset | None) -> Params:
+        return self._family.check_params(components, self._count, None if dataset is None else dataset.dims)
+
+    @property
+    def _family(self) -> Family:
+        """The family, told of its share of `fixed` and `prior`."""
+        if Family not in type(self.family).__mro__:
+            raise TypeError(f"family must subclass jaxem.Family, which {type(self.family).__name__} does not.")
+        if not isinstance(self.prior, Prior | None):
+            raise TypeError(f"prior must be a jaxem.Prior(weights, components), not a {type(self.prior).__name__}.")
+        fixed = tuple(name for name in self.fixed if name not in self._own_fields)
+        return self.family.constrained(fixed, self.prior and self.prior.components)
+
+    @property
+    def _weights_prior(self) -> Dirichlet | None:
+        return getattr(self.prior, "weights", None)
+
+
+def bare(rows: Rows) -> Rows:
+    return replace(rows, data=table_of(rows.data))
+
+
+def without_traces(mass: Array) -> Array:
+    return jnp.where(mass < _EMPTY_SHARE * mass.sum(), 0, mass)
+
+
+def averaging_one(weights: Array) -> Array:
+    return weights * ((weights > 0).sum() / weights.sum())
+
+
+def as_probabilities(values: Any, name: str, shape: tuple[int, ...]) -> Array:
+    array = as_floats(values, name)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {array.shape}.")
+    if not is_traced(array):
+        check_sums(np.asarray(array), name)
+    return array
+
+
+def simplex_chart(probabilities: Array, information: Array) -> Chart:
+    """The logarithms of probabilities that add up to one along the last axis. A zero stays as it is."""
+    scale = jnp.sqrt(information)
+
+    def to_free(other: Array) -> Array:
+        ratio = divide_or(other, probabilities, 1)
+        return scale * jnp.log(jnp.where(ratio > 0, ratio, 1))
+
+    def from_free(free: Array) -> Array:
+        moved = probabilities * jnp.exp(free / scale)
+        return moved / moved.sum(-1, keepdims=True)
+
+    return Chart(to_free, from_free)

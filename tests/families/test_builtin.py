@@ -1,0 +1,213 @@
+"""Every built-in family, against SciPy's densities and against the one contract."""
+
+from functools import cache
+
+import jax
+import numpy as np
+import pytest
+from scipy import optimize, special, stats
+
+import jaxem
+from tests.families.cases import CASES, WITH_GAPS, A
+from tests.support import KEY, TEXTBOOK, assert_close, assert_same_bits, stream_of
+
+QUICK = ("poisson, large", "categorical", "gamma, narrow", "directions, 768", "missing, full", "product")
+EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
+
+
+@cache
+def drawn(name, n=2000):
+    case = CASES[name]
+    x = np.array(jaxem.Mixture(case.family, 2).sample(case.params, KEY, n)[0], np.float32)
+    if name in WITH_GAPS:
+        x[np.random.default_rng(0).random(x.shape) < 0.15] = np.nan
+    return x
+
+
+def rounded(params):
+    return jax.tree.map(lambda leaf: leaf.astype(np.float32), params)
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_densities_are_scipys_and_models_are_saved(name, tmp_path):
+    case, x = CASES[name], drawn(name)
+    model, params = jaxem.Mixture(case.family, 2), rounded(case.params)
+    expected = special.logsumexp(case.log_joint(params, x), 1)
+    np.testing.assert_allclose(model.log_prob(params, x), expected, atol=3e-4, rtol=1e-6)
+    assert model.n_parameters(params) == case.n_parameters
+    jaxem.save(tmp_path / "model.npz", model, params)
+    assert jaxem.load(tmp_path / "model.npz")[0] == model
+    assert_same_bits(jaxem.load(tmp_path / "model.npz")[1], params)
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_a_fit_to_samples_finds_the_maximum_near_the_truth(name):
+    case, x = CASES[name], drawn(name)
+    result = jaxem.fit(jaxem.Mixture(case.family, 2), x, key=KEY)
+    found = case.log_likelihood(result.params, x)
+    assert result.converged and (result.restarts.status != jaxem.Status.BOUND_DECREASED).all()
+    assert result.log_likelihood == pytest.approx(found, abs=1e-4 * len(x), rel=3e-7)
+    # Twice the gain over the truth is χ², and no small change in any field gains more.
+    assert 0 < found - case.log_likelihood(case.params, x) < stats.chi2.ppf(0.9999, case.n_parameters) / 2
+    leaves, structure = jax.tree.flatten(result.params.components)
+    for index in range(len(leaves)):
+        for factor in (0.99, 0.9999):
+            moved = [np.asarray(leaf, float) * (factor if i == index else 1) for i, leaf in enumerate(leaves)]
+            assert case.log_likelihood(result.params._replace(components=structure.unflatten(moved)), x) < found + 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in CASES if "," not in name or "missing" in name or "2" in name])
+def test_the_contract_streams_and_online_steps(name):
+    case, x = CASES[name], drawn(name)[:300]
+    model = jaxem.Mixture(case.family, 2)
+    jaxem.testing.check_model(model, x, init=case.params)
+    stepped = jaxem.em_step(model, case.params, x)
+    assert_close(jaxem.em_step(model, case.params, stream_of(x, sizes=(7, 100))), stepped, 2e-4)
+    # A step of size zero redoes the M step on the same statistics, as measured from the new parameters.
+    em = jaxem.OnlineEM(model, lambda step: 0.0)
+    state = em.update(em.update(em.init(case.params, x), x), x)
+    assert_close(state.params, stepped[0], 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["poisson", "multinomial", "gamma", "directions, 2"])
+def test_the_products_of_a_large_pass_agree_with_the_centred_form(name):
+    case, x = CASES[name], drawn(name)
+    model = jaxem.Mixture(case.family, 2)
+    large, bound = jaxem.em_step(model, case.params, np.tile(x, (10, 1)))
+    assert bound / 10 == pytest.approx(case.log_likelihood(case.params, x), abs=2e-5 * len(x))
+    assert_close(large, jaxem.em_step(model, case.params, x)[0], 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "fixed"),
+    [
+        ("gamma", "shapes"),
+        ("gamma", "rates"),
+        ("directions, 2", "directions"),
+        ("student t", "means"),
+        ("student t", "df"),
+        ("low rank", "means"),
+        ("low rank", "loadings"),
+    ],
+)
+def test_the_other_fields_are_at_their_maximum_given_a_fixed_one(name, fixed):
+    case, x = CASES[name], drawn(name)
+    off = getattr(case.components, fixed) * (A([1.0, 0.9]) if fixed == "directions" else 1.3)
+    start = case.params._replace(
+        components=case.components._replace(
+            **{fixed: off / np.linalg.norm(off, axis=1, keepdims=True) if fixed == "directions" else off}
+        )
+    )
+    result = jaxem.fit(jaxem.Mixture(case.family, 2, fixed=fixed), x, init=start)
+    found, fitted = case.log_likelihood(result.params, x), result.params.components
+    assert result.converged
+    assert_close(getattr(fitted, fixed), getattr(start.components, fixed), 1e-7)
+    for field in set(fitted._fields) - {fixed}:
+        for factor in (0.99, 1.01):
+            moved = fitted._replace(**{field: np.asarray(getattr(fitted, field)) * factor})
+            assert case.log_likelihood(result.params._replace(components=moved), x) < found + 0.01
+
+
+@pytest.mark.parametrize(
+    ("family", "prior", "x", "expected", "log_prior"),
+    [
+        (jaxem.Poisson(), jaxem.GammaPrior(3, 2), [0, 0, 4], [[6 / 5]], stats.gamma(3, scale=0.5).logpdf),
+        (jaxem.Poisson(), jaxem.Weak(), [0, 0, 6], [[2]], stats.gamma(1.5, scale=4).logpdf),
+        (jaxem.Binomial(2), jaxem.Beta(2, 4), [2, 2, 1], [[6 / 10]], stats.beta(2, 4).logpdf),
+        (jaxem.Categorical(3), jaxem.Dirichlet(2), [0, 0, 1], [[A([3, 2, 1]) / 6]], stats.dirichlet([2] * 3).logpdf),
+    ],
+)
+@pytest.mark.slow
+def test_conjugate_priors(family, prior, x, expected, log_prior):
+    result = jaxem.fit(jaxem.Mixture(family, 1, prior=jaxem.Prior(components=prior)), x, key=KEY, n_init=1)
+    assert_close(result.params.components[0], A(expected), 1e-5)
+    assert result.lower_bound - result.log_likelihood == pytest.approx(log_prior(np.squeeze(expected)), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_the_gamma_prior_gives_the_joint_mode():
+    x = A([1.0, 2.5, 3, 7])
+    model = jaxem.Mixture(jaxem.Gamma(), 1, prior=jaxem.Prior(None, jaxem.GammaPrior(3, 2)))
+    result = jaxem.fit(model, x, key=KEY, n_init=1)
+
+    def loss(logs):
+        shape, rate = np.exp(logs)
+        return -stats.gamma.logpdf(x, shape, scale=1 / rate).sum() - stats.gamma.logpdf(rate, 3, scale=0.5)
+
+    best = optimize.minimize(loss, [0, 0])
+    assert_close(np.ravel(result.params.components), np.exp(best.x), 1e-3)
+    assert result.lower_bound == pytest.approx(-best.fun, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("poisson", -1, "-1 in row 7, column 1, but Poisson takes whole numbers"),
+        ("poisson", 2.5, "2.5 in row 7, column 1"),
+        ("poisson", np.inf, "infinity in row 7, column 1"),
+        ("bernoulli", 2, "2 in row 7, column 1"),
+        ("binomial", 21, "21 in row 7, column 1"),
+        ("categorical", -1, "-1 in row 7, column 1, .* NaN for a missing answer"),
+        ("categorical", 3, "3 in row 7, column 1"),
+        ("multinomial", np.nan, "NaN .* row 7, column 1"),
+        ("gamma", 0, "0 in row 7, column 1, but Gamma"),
+        ("directions, 2", 3, "row 7 has length"),
+        ("missing, full", np.inf, "infinity in row 7, column 1"),
+        ("product", 0.5, "0.5 in row 7, column 1, but Poisson"),
+    ],
+)
+@pytest.mark.parametrize("fitted", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_data_outside_the_support_is_named(name, value, words, fitted):
+    case, x = CASES[name], drawn(name).copy()
+    model, x[7, 1] = jaxem.Mixture(case.family, 2), value
+    with pytest.raises(ValueError, match=words):
+        jaxem.fit(model, x, key=KEY) if fitted else model.predict(case.params, x)
+
+
+def test_a_row_that_a_boundary_rules_out_has_no_density_and_no_nan():
+    model = jaxem.Mixture(jaxem.Bernoulli(), 2)
+    params = jaxem.MixtureParams([0.5, 0.5], jaxem.BernoulliParams([[0, 0], [0, 1]]))
+    assert model.log_prob(params, [[1, 1], [0, 1]]).tolist() == [-np.inf, pytest.approx(np.log(0.5))]
+    assert model.posterior(params, [[1, 1], [0, 1]]).tolist() == [[0, 1], [0, 1]]
+
+
+def test_levels_are_counted_by_column():
+    params = jaxem.MixtureParams(np.ones(3) / 3, jaxem.CategoricalParams(CASES["categorical"].components[0][[0, 1, 1]]))
+    assert jaxem.Mixture(jaxem.Categorical((2, 3, 5)), 3).n_parameters(params) == 23
+
+
+@pytest.mark.slow
+def test_a_level_that_the_starts_do_not_see_is_still_possible():
+    codes = np.random.default_rng(0).integers(2, size=(100_000, 2))
+    codes[:40, 0] = 2 + np.arange(40)
+    result = jaxem.fit(jaxem.Mixture(jaxem.Categorical((42, 2)), 1), codes, key=KEY, n_init=1)
+    assert result.converged
+    np.testing.assert_allclose(result.params.components.probabilities[0, 0, 2:], 1e-5, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_regression_keeps_its_accuracy_far_from_the_origin():
+    rng = np.random.default_rng(0)
+    X, labels = rng.normal([2000, 0], [5, 1e-3], (1000, 2)).astype(np.float32), np.arange(1000) % 2
+    y = ((X - [2000, 0]) * A([[1, 3000], [-2, 0]])[labels]).sum(1) + 500 + 0.1 * rng.normal(size=1000)
+    model = jaxem.Mixture(jaxem.LinearRegression(), 2)
+    result = jaxem.fit(model, (X, y), key=KEY)
+    slopes, _, variances = result.params.components
+    assert result.converged and model.n_parameters(result.params) == 9
+    np.testing.assert_allclose(slopes[np.argsort(-slopes[:, 0])] * A([1, 1e-3]), [[1, 3], [-2, 0]], atol=0.02)
+    np.testing.assert_allclose(variances, 0.01, rtol=0.2)
+    jaxem.testing.check_model(model, (X[:200] - [2000, 0], y[:200]))
+    weighted = jaxem.fit(
+        jaxem.Mixture(jaxem.LinearRegression(), 1),
+        (X, y),
+        sample_weight=labels,
+        key=KEY,
+        n_init=1,
+        max_iter=3,
+        **TEXTBOOK,
+    )
+    expected = np.linalg.lstsq(np.c_[X - [2000, 0], np.ones(1000)][1::2], y[1::2])[0]
+    np.testing.assert_allclose(weighted.params.components.coefficients[0], expected[:2], rtol=1e-2)

@@ -1,0 +1,40 @@
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn.decomposition import PCA
+
+import jaxem
+from tests.support import KEY, assert_close, equations
+
+RNG = np.random.default_rng(0)
+X = (RNG.normal(size=(800, 2)) @ RNG.normal(size=(2, 7)) * 5 + 0.05 * RNG.normal(size=(800, 7)) + 100).astype(
+    np.float32
+)
+
+
+def test_probabilistic_pca_reaches_its_closed_form_in_few_passes_even_with_little_noise():
+    model, pca = jaxem.FactorAnalysis(2, noise="spherical"), PCA(2).fit(X.astype(float))
+    result = jaxem.fit(model, X, key=KEY)
+    mean, loadings, noise = params = jax.tree.map(lambda leaf: np.asarray(leaf, float), result.params)
+    variances, rest = pca.explained_variance_ * 799 / 800, pca.noise_variance_ * 799 / 800
+    assert result.converged and result.n_iter < 40 and model.n_parameters(params) == 21
+    assert noise == pytest.approx(rest, 1e-3)
+    assert_close(np.abs(loadings), np.abs(pca.components_.T) * np.sqrt(variances - rest), 1e-3)
+    covariance = loadings @ loadings.T + noise * np.eye(7)
+    assert_close(model.log_prob(params, X), stats.multivariate_normal(mean, covariance).logpdf(X), 2e-4)
+    assert_close(model.transform(params, X), (X - mean) @ np.linalg.solve(covariance, loadings), 1e-4)
+
+
+def test_no_matrix_of_columns_by_columns_is_formed():
+    model = jaxem.Mixture(jaxem.LowRankGaussian(3), 2)
+    program = jax.make_jaxpr(lambda x: jaxem.fit(model, x, key=KEY))(jax.ShapeDtypeStruct((100, 5000), np.float32))
+    assert max(v.aval.size for e in equations(program.jaxpr) for v in e.outvars) < 5000**2 / 4
+
+
+@pytest.mark.slow
+def test_the_contract_and_a_heywood_case():
+    model = jaxem.FactorAnalysis(2)
+    jaxem.testing.check_model(model, X[:100])
+    result = jaxem.fit(model, np.c_[X, X[:, 0], np.ones(800)], key=KEY)
+    assert np.isfinite(result.log_likelihood) and result.health.flat >= 2 and "floor" in result.message
