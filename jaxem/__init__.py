@@ -1,7 +1,13 @@
 """jaxem: Expectation-Maximization on JAX."""
 
+import importlib
+from typing import Any
+
 from jaxem import testing
 from jaxem.analysis.decompose import decompose
+from jaxem.analysis.errors import standard_errors
+from jaxem.analysis.resampling import bootstrap, likelihood_ratio_test
+from jaxem.analysis.select import Selection, select
 from jaxem.data.dataset import Labelled
 from jaxem.data.levels import encode
 from jaxem.data.stream import Stream
@@ -79,6 +85,7 @@ __all__ = [
     "Prior",
     "Product",
     "Race",
+    "Selection",
     "Status",
     "Stream",
     "StudentT",
@@ -88,6 +95,7 @@ __all__ = [
     "VonMisesFisher",
     "VonMisesFisherParams",
     "Weak",
+    "bootstrap",
     "decompose",
     "e_step",
     "em_step",
@@ -95,7 +103,17 @@ __all__ = [
     "fit",
     "fit_many",
     "fit_online",
+    "likelihood_ratio_test",
     "load",
     "save",
+    "select",
+    "standard_errors",
     "testing",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`jaxem.plot` and `jaxem.sklearn` load their libraries only when they are used."""
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f"jaxem.{name}")
+    raise AttributeError(f"module 'jaxem' has no attribute {name!r}")

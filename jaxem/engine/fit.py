@@ -4,7 +4,7 @@ import numbers
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,10 +35,17 @@ from jaxem.engine.program import Inputs, Job
 from jaxem.engine.race import Race
 from jaxem.engine.result import FitResult, Status
 from jaxem.engine.setup import sample_key
+from jaxem.engine.stopping import Change
 from jaxem.trees import is_traced, is_tracing, take, working_dtype
 
 # The history holds a number for every pass allowed, so this limit keeps it to tens of megabytes.
 _MAX_PASSES = 10_000_000
+
+
+class Starts(NamedTuple):
+    """As `init`, the parameters of each restart."""
+
+    each: list[Params]
 
 
 def fit(
@@ -50,7 +57,7 @@ def fit(
     sample_weight: Any = None,
     n_init: int = 4,
     max_iter: int = 1000,
-    tol: float | Array = 1e-6,
+    tol: float | Array | Change = 1e-6,
     accelerate: bool | Literal["auto"] = "auto",
     gradient: Literal["implicit", "unrolled"] = "implicit",
     race: Race | Literal["auto"] | None = "auto",
@@ -98,6 +105,8 @@ def fit(
     with hosts.together(mesh):
         frozen, placement = freeze(model), check_placement(mesh, chunk_size, implementation)
         settings = _check_settings(model, n_init, max_iter, accelerate, race, gradient)
+        if isinstance(tol, Change):
+            settings, tol = settings._replace(accelerate=False, by_change=True), tol.size
         if not is_traced(tol) and not (isinstance(tol, numbers.Real | jax.Array) and 0 <= tol < np.inf):
             raise ValueError(f"tol must be a number that is zero or more, not {tol!r}.")
         if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
@@ -105,7 +114,7 @@ def fit(
         if init is None or _is_function(init):
             check_key(key, "Without starting parameters as init, fit")
         else:
-            settings = settings._replace(n_init=1)
+            settings = settings._replace(n_init=len(init.each) if isinstance(init, Starts) else 1)
         if is_stochastic(model):
             check_key(key, "A stochastic model")
 
@@ -180,6 +189,8 @@ def _is_function(init: Any) -> bool:
 
 def _given_starts(model: Model, example: Dataset, key: Any, init: Any, n_init: int) -> Params:
     """The user's starts, with a leading axis."""
+    if isinstance(init, Starts):
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *(accept_params(model, p, example) for p in init.each))
     if not _is_function(init):
         return take(accept_params(model, init, example), None)
     # Outside the compiled fit, a new function or a changed closure needs no new compilation.

@@ -21,7 +21,7 @@ from jaxem.trees import working_dtype
 
 def describe_arguments(settings: Settings, inputs: Inputs) -> dict[str, str]:
     parts = {"model": thaw(inputs.frozen), "key": inputs.key, "init": inputs.starts, "tol": inputs.tol}
-    parts |= {name: value for name, value in settings._asdict().items() if name != "gradient"}
+    parts |= {name: getattr(settings, name) for name in ("n_init", "max_iter", "accelerate", "race")}
     return {"precision": working_dtype().name} | {name: describe(value) for name, value in parts.items()}
 
 

@@ -1,7 +1,7 @@
 """Fits one model to each of many data sets of different lengths."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from jaxem.engine.fit import fit
 from jaxem.engine.inputs import accept_params, check_data, check_key, read
 from jaxem.engine.model import Model, freeze, thaw
 from jaxem.engine.result import FitResult
-from jaxem.trees import is_traced, take, zeros_like
+from jaxem.trees import is_traced, take
 
 # Lengths are padded to a power of two, from this one up. Shorter passes cost no less, and each length is compiled.
 _SHORTEST = 128
@@ -112,18 +112,24 @@ def _stack(datasets: list[Dataset], length: int) -> tuple[Any, np.ndarray]:
 def _fit_block(
     options: tuple, frozen: Any, traced: dict, key: Array, numbers: Array, data: Any, weights: Array, count: Array
 ) -> FitResult:
-    @jax.jit
     def fit_one(place: Array) -> FitResult:
         own_key = jax.random.fold_in(key, numbers[place])
         return fit(thaw(frozen), Dataset(*take((data, weights), place)), key=own_key, **traced, **dict(options))
 
+    return fit_each(fit_one, len(numbers), count)
+
+
+def fit_each(function: Callable[[Array], Any], size: int, count: Array) -> Any:
+    """`function` of the places below `size`, of which the first `count` matter.
+
+    An accelerator takes them side by side. A CPU takes them in turn, so that each ends as soon as it can.
+    """
+    function = jax.jit(function)
     if jax.default_backend() != "cpu":
-        return jax.vmap(fit_one)(jnp.arange(len(numbers)))
+        return jax.vmap(function)(jnp.arange(size))
 
-    def add(place: Array, results: FitResult) -> FitResult:
-        return jax.tree.map(lambda out, leaf: out.at[place].set(leaf), results, fit_one(place))
+    def add(place: Array, results: Any) -> Any:
+        return jax.tree.map(lambda out, leaf: out.at[place].set(leaf), results, function(place))
 
-    one = zeros_like(jax.eval_shape(fit_one, count))
-    return lax.fori_loop(
-        0, count, add, jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(numbers), *leaf.shape)), one)
-    )
+    blank = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), jax.eval_shape(function, count))
+    return lax.fori_loop(0, count, add, blank)

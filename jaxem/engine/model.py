@@ -96,6 +96,9 @@ class Health(NamedTuple):
     empty: Bool[Array, " components"]
     flat: Int[Array, ""]
 
+    def take(self, components: Any) -> "Health":
+        return Health(self.floored[components], self.collapsed[components], self.empty[components], self.flat)
+
 
 def init_rows(model: Model) -> int:
     return getattr(model, "init_rows", INIT_ROWS)
@@ -114,7 +117,7 @@ def is_generalised(model: Model) -> bool:
     return hasattr(model, "expected_log_joint")
 
 
-def freeze(model: Model) -> Any:
+def freeze(model: Any) -> Any:
     """The model as an argument of `jit`: arrays and floats are traced, and all else selects the compiled program."""
     if not isinstance(model, Model) or isinstance(model, type):
         raise TypeError(f"A model is an object with methods init, e_step and m_step, which {model!r} is not.")

@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     accelerate: bool
     race: Race | Literal["auto"] | None
     gradient: str
+    by_change: bool = False
 
 
 @jax.tree_util.register_static
@@ -61,7 +62,7 @@ class Plan:
 def make_plan(sizes: Static, setup: Setup) -> Plan:
     """`sizes` holds the settings, the rows in all and on each device, and the lanes that share out the restarts."""
     settings, n_rows, length, n_lanes = sizes.value
-    n_init, max_iter, _, race, _ = settings
+    n_init, max_iter, _, race = settings[:4]
     give_up = race == "auto" and n_rows >= COSTLY_ROWS and min(n_init, max_iter) > 1
     params, stats = shapes = _shapes(setup)
     rules = _rules(settings, give_up, setup, jnp.zeros(()))
@@ -74,7 +75,7 @@ def make_plan(sizes: Static, setup: Setup) -> Plan:
 
 def _rules(settings: Settings, give_up: bool, setup: Setup, tol: Array) -> Rules:
     weight, noisy = setup.totals.weight, is_stochastic(setup.model)
-    return Rules(settings.max_iter, settings.accelerate, give_up, noisy, tol, weight)
+    return Rules(settings.max_iter, settings.accelerate, give_up, noisy, settings.by_change, tol, weight)
 
 
 def _shapes(setup: Setup) -> tuple[Params, Stats]:

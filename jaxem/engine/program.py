@@ -87,10 +87,10 @@ class Job:
         return self.blank()[1] if len(self.plan.firsts) > 1 else None
 
     def result(self, standings: Standings) -> tuple[FitResult, Origin]:
-        best, restarts = standings
+        best, restarts, histories = standings
         (params, _, bound, data_bound, passes), (_, status, n_iter) = best.kept, best.summary
         total = log_likelihood(self.source, self.setup.frozen, params, data_bound)
-        result = FitResult(params, total, bound, n_iter, status, best.history, restarts, best.health)
+        result = FitResult(params, total, bound, n_iter, status, best.history, restarts, best.health, histories)
         return result, Origin(best.number, passes)
 
 

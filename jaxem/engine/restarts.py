@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -16,12 +17,16 @@ from jaxem.engine.run import RUNNING, begin
 from jaxem.engine.setup import Setup
 from jaxem.trees import choose, take, typed_like, working_dtype
 
+# Of the restarts that lose, this many passes are kept.
+_RECORDED_PASSES = 10_000
+
 
 class Standings(NamedTuple):
-    """The best restart so far, and how each has ended."""
+    """The best restart so far, how each has ended, and the bounds of its first passes."""
 
     best: Entry
     summary: Restarts
+    histories: Array
 
 
 def open_group(plan: Plan, setup: Setup, first: Array) -> Group:
@@ -47,17 +52,18 @@ def crown(plan: Plan, setup: Setup, group: Group, standings: Standings | None) -
     """The standings after a group has ended. What is still running in it has been given up."""
     entries, weight = _judged(setup, _dropping(group, True)), setup.totals.weight
     best = take(entries, winner(entries, weight))
+    records, n_init = (entries.summary, entries.history[:, :_RECORDED_PASSES]), plan.settings.n_init
     if standings is None:
-        summary = jax.tree.map(lambda leaf: jnp.resize(leaf, (plan.settings.n_init,)), entries.summary)
+        summary, histories = take(records, np.arange(n_init) % plan.group)
     else:
         pair = jax.tree.map(lambda a, b: jnp.stack([a, b]), standings.best, best)
         best = choose((entries.number[0] == 0) | (winner(pair, weight) == 1), best, standings.best)
-        summary = jax.tree.map(
-            lambda old, new: old.at[entries.number].set(new, mode="drop"), standings.summary, entries.summary
+        summary, histories = jax.tree.map(
+            lambda old, new: old.at[entries.number].set(new, mode="drop"), standings[1:], records
         )
     bound = best.summary.lower_bound
     tied = is_tie(summary.lower_bound, bound, weight)
-    return Standings(best, summary._replace(lower_bound=jnp.where(tied, bound, summary.lower_bound)))
+    return Standings(best, summary._replace(lower_bound=jnp.where(tied, bound, summary.lower_bound)), histories)
 
 
 def _dropping(group: Group, which: Array | bool) -> Group:

@@ -68,6 +68,7 @@ class FitResult:
         history: (max_iter,) The bound that each pass found, then NaN. With acceleration, that of the best so far.
         restarts: The `lower_bound`, `status` and `n_iter` of each restart.
         health: Which components are at the floor, collapsed or empty, or None if the model does not say.
+        histories: (restarts, passes) The `history` of every restart, up to 10,000 passes.
     """
 
     params: Params
@@ -78,6 +79,7 @@ class FitResult:
     history: Float[Array, " max_iter"]
     restarts: Restarts
     health: Health | None
+    histories: Float[Array, "restarts passes"]
 
     @property
     def converged(self) -> Bool[Array, ""]:

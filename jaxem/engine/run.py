@@ -24,6 +24,7 @@ class Rules(NamedTuple):
     accelerate: bool
     give_up: bool
     stochastic: bool
+    by_change: bool
     tol: Float[Array, ""]
     weight: Float[Array, ""]
 
@@ -109,9 +110,12 @@ def advance(
     watch = choose(usable, run.watch.see(bound, fall, rules.tol, rules.weight, index), run.watch)
     drift, stalled = (None, watch.has_stalled(index)) if run.drift is None else run.drift.see(params, stepped, index)
     converged = usable & (rules.tol > 0) & (settled | stalled)
+    if rules.by_change:
+        watch = run.watch.see_change(bound, rules.tol * rules.weight, index)
+        converged = usable & (run.watch.since < index - 1)
 
     # Where bounds differ by rounding alone, the later parameters are the more accurate.
-    textbook = (rules.tol == 0) & (not rules.accelerate)
+    textbook = ((rules.tol == 0) | rules.by_change) & (not rules.accelerate)
     keep = usable & ((shortfall <= rounding) | fell | settled | textbook)
     kept = choose(keep, Point(params, stats, bound, data_bound, index), run.kept)
     peak = jnp.where(usable & (fell | (shortfall < 0)), bound, run.peak)

@@ -22,6 +22,12 @@ _TREND = 9
 _MOST_JITTER, _FADING = 4, 0.9
 
 
+class Change(NamedTuple):
+    """As `tol`, scikit-learn's rule: plain steps, and one more once the bound changes by less than this per row."""
+
+    size: float
+
+
 def has_settled(step: Any, tol: Array) -> Bool[Array, ""]:
     """Whether an M step, in chart coordinates, gains next to nothing. This is far less noisy than the bound."""
     return 0.5 * inner(step, step) < _GAIN_SHARE * tol
@@ -58,6 +64,10 @@ class Watch(NamedTuple):
         moved = rose | sank
         high, low = jnp.where(rose, bound, self.high), jnp.where(moved, bound, self.low)
         return Watch(high, low, jnp.where(moved, index, self.since), jitter)
+
+    def see_change(self, bound: Array, least: Array, index: Array) -> "Watch":
+        """For the rule of `Change`: `high` is the last bound, and `since` the last pass that changed it enough."""
+        return self._replace(high=bound, since=jnp.where(jnp.abs(bound - self.high) < least, self.since, index))
 
     def has_stalled(self, index: Array) -> Bool[Array, ""]:
         return _long_enough(self.since, index)

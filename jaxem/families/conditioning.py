@@ -4,13 +4,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxem.data.convert import as_floats
 from jaxem.families.family import ByComponent, Family, Table
 from jaxem.families.gaussian import Gaussian, GaussianParams
+from jaxem.families.low_rank import LowRankGaussian
 from jaxem.families.product import Product
+from jaxem.families.student_t import StudentT
 from jaxem.kernels.linalg import Stack, diagonal, factor, product, symmetric, times, transpose, with_diagonal
 from jaxem.precision import matmul
 from jaxem.trees import is_traced
@@ -26,6 +29,23 @@ def with_missing(family: Family) -> Family:
 def marginal(family: Any, params: GaussianParams, columns: Any) -> tuple[Gaussian, GaussianParams]:
     stack, kept = _stack(family, params), _positions(columns, params)
     return _plain(family, params.means[:, kept], _block(stack, kept, kept))
+
+
+def covariance_block(family: Any, params: Any, columns: list[int]) -> tuple[Array, Array]:
+    """The means (K, C) of some columns and their covariances (K, C, C), or for Student's t their scales."""
+    if isinstance(family, Product):
+        for own, own_params, group in zip(family.families, params, family.columns, strict=True):
+            if set(columns) <= set(group):
+                return covariance_block(own, own_params, [group.index(column) for column in columns])
+    kept, shared = np.array(columns), jnp.zeros(())
+    if isinstance(family, LowRankGaussian):
+        shared = matmul(params.loadings[:, kept], params.loadings[:, kept].mT)
+        family, params = Gaussian(family.noise), GaussianParams(params.means, params.noise_variances)
+    elif isinstance(family, StudentT):
+        family, params = Gaussian(family.covariance), params.normal
+    block = _block(_stack(family, params), kept, kept)
+    block = block if block.ndim == 3 else block[:, None] * np.eye(len(kept))
+    return params.means[:, kept], jnp.broadcast_to(block + shared, (len(params.means), *block.shape[1:]))
 
 
 def conditional(family: Any, params: GaussianParams, columns: Any, values: Array) -> tuple[Gaussian, GaussianParams]:

@@ -12,7 +12,16 @@ from jaxem.data.dataset import Labelled
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Params, Stats
 from jaxem.families.builtin import BuiltIn
-from jaxem.families.family import ByComponent, Evaluated, Evaluator, Family, PerComponent, Responsibilities, Table
+from jaxem.families.family import (
+    ByComponent,
+    Evaluated,
+    Evaluator,
+    Family,
+    PerComponent,
+    Responsibilities,
+    Table,
+    is_blank,
+)
 from jaxem.kernels.dispatch import polynomial_moments
 from jaxem.kernels.forms import Polynomial
 from jaxem.kernels.frame import condition_limit
@@ -69,12 +78,15 @@ class ExponentialFamily(Family):
             return super().sweep(params, log_weights, rows)
         natural, log_normaliser = _natural(self, params)
 
-        def read(chunk: Array, weights: Array, layout: Layout) -> tuple[Array, Array]:
+        def read(chunk: Array, weights: Array, layout: Layout) -> tuple[Array, Any]:
             x = ROWS_FIRST.read(chunk, working_dtype())
-            return layout.read(self.features(x), x.dtype), (weights * self.log_base(x)).sum()
+            return layout.read(self.features(x), x.dtype), (
+                (weights * self.log_base(x)).sum(),
+                (weights * is_blank(x)).sum(),
+            )
 
-        total, base = polynomial_moments(Polynomial(log_weights - log_normaliser, natural, None), rows, read)
-        return total.mass, total.first, total.log_likelihood + base
+        total, (base, blank) = polynomial_moments(Polynomial(log_weights - log_normaliser, natural, None), rows, read)
+        return jnp.maximum(total.mass - blank * jnp.exp(log_weights), 0), total.first, total.log_likelihood + base
 
     def leeway(self, params: Params, weights: PerComponent) -> Array | float:
         """The terms of ln p(x) can be far larger than their sum, as with counts in the thousands."""

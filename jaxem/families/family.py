@@ -32,6 +32,16 @@ def say(weights: PerComponent) -> PerComponent:
     return weights + 0.01 / len(weights)
 
 
+def is_blank(x: Array) -> Array:
+    """Whether each row is all missing. Such a row says nothing of a mixture, and is left out of its statistics."""
+    return jnp.isnan(x.reshape(len(x), -1)).all(1)
+
+
+def at_an_end(probabilities: Array, rows: Any) -> Array:
+    """Whether each is 0 or 1, as far as so many rows can tell."""
+    return jnp.minimum(probabilities, 1 - probabilities) * rows < EMPTY_ROWS
+
+
 class Evaluator(NamedTuple):
     """A family at given parameters, with whatever depends on them alone worked out once for the whole pass.
 
@@ -44,8 +54,7 @@ class Evaluator(NamedTuple):
     def sweep(self, log_weights: PerComponent, rows: Rows) -> tuple[PerComponent, Stats, Array]:
         def sums(chunk: Any, weights: Array) -> tuple[Array, Stats, Array]:
             logits, statistics = self.log_joint(log_weights, chunk)
-            if not isinstance(chunk, Labelled):  # A row with nothing in it would only slow EM down.
-                weights = jnp.where(jnp.isnan(chunk.reshape(len(chunk), -1)).all(1), 0, weights)
+            weights = weights if isinstance(chunk, Labelled) else jnp.where(is_blank(chunk), 0, weights)
             resp, log_likelihood = BY_COMPONENT.softmax(materialise(logits), weights)
             return resp.sum(1), statistics(resp), log_likelihood
 
@@ -164,6 +173,22 @@ class Family(Protocol):
     def expected(self, params: Params, x: Table, resp: ByComponent) -> Table:
         """The best guess at each entry that is missing."""
         raise TypeError(f"{type(self).__name__} has no missing values to impute.")
+
+    def take(self, params: Params, index: Any) -> Params:
+        """The parameters of these components."""
+        return jax.tree.map(lambda leaf: leaf[index] if leaf.shape[:1] >= index.shape else leaf, params)
+
+    def boundary(self, params: Params, rows: PerComponent) -> Params:
+        """Which numbers are on the boundary of their range, for components with these numbers of rows."""
+        return jax.tree.map(jnp.isinf, params)
+
+    def widened(self, params: Params, weights: PerComponent) -> Params:
+        """Parameters whose likelihood gains nothing from the rounding of the data."""
+        return params
+
+    def simulate(self, params: Params, key: Array, labels: Array, like: Table) -> Table:
+        """Rows from these components, with what the family does not model taken from `like`."""
+        return jnp.where(jnp.isnan(like), jnp.nan, self.sample(params, key, labels).reshape(like.shape))
 
     def runs_alone(self, params: Params, log_weights: PerComponent) -> Array:
         return jnp.asarray(False)

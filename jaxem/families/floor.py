@@ -35,6 +35,10 @@ CONSTANT_VARIANCE = 1e-6
 _RIDGE = 1e-4
 # But it widens no component's own variance by more than this share.
 MOST_RIDGE = 1e-2
+# With this share taken off its diagonal, a matrix that got the usual ridge is singular again.
+RIDGE_MARK = 1.1 * _RIDGE
+# From this share of the step squared on, a normal density adds up over the grid to within 0.3% of one.
+SMOOTH_SHARE = 1 / 3
 
 
 def singular_below(dtype: jnp.dtype) -> float:
@@ -146,7 +150,7 @@ def apply_floor(stack: Stack, floor: Floor) -> Stack:
     return with_diagonal(stack, variances + jnp.where(sound[:, None] | floor.constant, 0, ridge))
 
 
-def null_directions(stack: Stack, least: Array) -> Int[Array, " components"]:
+def null_directions(stack: Stack, least: Array | float) -> Int[Array, " components"]:
     """In how many directions each unfloored covariance has no spread that the floor would leave alone."""
     variances = diagonal(stack)
     flat = variances <= least

@@ -141,6 +141,9 @@ class Gamma(TwoForms):
         free = self._prior is None and not self._fixed
         return health(free & (params.shapes > _MOST_SHAPE / 2), mass, n_rows, 2.5 * free)
 
+    def boundary(self, params: GammaParams, rows: PerComponent) -> GammaParams:
+        return GammaParams(*[params.shapes > _MOST_SHAPE / 2] * 2)
+
     def log_prior(self, params: GammaParams) -> Array | float:
         return 0.0 if self._prior is None else self._prior.log_prob(params.rates)
 

@@ -269,6 +269,29 @@ class Gaussian(BuiltIn):
 
         return Rows((noise, labels)).map(colour, 2 * root[0].nbytes) if len(labels) else noise
 
+    def take(self, params: GaussianParams, index: Any) -> GaussianParams:
+        return GaussianParams(
+            params.means[index], params.covariances if self.structure.shared else params.covariances[index]
+        )
+
+    def boundary(self, params: GaussianParams, rows: PerComponent) -> GaussianParams:
+        """A variance at the floor takes its covariances with it, and a ridge the whole matrix."""
+        stack = self.stack(params)
+        marks = diagonal(stack) < 2 * self._floor_at(params, rows / rows.sum()).least[: len(stack)]
+        if self.structure.correlated:
+            ridged = floor.null_directions(with_diagonal(stack, (1 - floor.RIDGE_MARK) * diagonal(stack)), 0) > 0
+            marks = marks[:, :, None] | marks[:, None, :] | ridged[:, None, None]
+        return GaussianParams(jnp.isinf(params.means), self.structure.unstack(marks))
+
+    def widened(self, params: GaussianParams, weights: PerComponent) -> GaussianParams:
+        if self.grid is None:
+            return params
+        stack = self.stack(params)
+        limits, variances = self._floor_at(params, weights), diagonal(stack)
+        wide = self.structure.over_columns(jnp.maximum(floor.SMOOTH_SHARE * jnp.square(self.grid), variances))
+        stack = with_diagonal(stack, jnp.where(variances < 2 * limits.least[: len(stack)], wide, variances))
+        return params._replace(covariances=self.structure.unstack(stack))
+
     def shapes(self, n_components: int, dims: int) -> tuple[tuple[int, ...], ...]:
         return (n_components, dims), self.structure.shape(n_components, dims)
 

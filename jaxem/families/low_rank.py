@@ -117,14 +117,21 @@ class LowRankGaussian(BuiltIn):
         noise = self._structure.over_columns(divide_or(squares, mass[:, None], 1))
         if self._expands:
             moments = divide_or(stats.gram, mass[:, None, None], jnp.eye(self.n_factors + 1))
-            centre = moments[:, :-1, -1:]
+            centre = moments[:, :-1, -1:] * ("means" not in self._fixed)
             means += matmul(loadings, centre)[..., 0]
             loadings = matmul(loadings, factor(moments[:, :-1, :-1] - centre * centre.mT)[0])
         found = LowRankParams(means, loadings, self._structure.unstack(noise))
         noise = jnp.maximum(noise, self._least(found, mass / mass.sum()))
         found = self.hold(found._replace(noise_variances=self._structure.unstack(noise)), params)
-        found = found._replace(loadings=_canonical(loadings, self._noise(found))) if self._expands else found
+        found = self.admit(found, mass)
         return jax.tree.map(lambda new, old: jnp.where(per_row(mass > 0, new), new, old), found, params)
+
+    def admit(self, params: LowRankParams, weights: PerComponent) -> LowRankParams:
+        return params._replace(loadings=_canonical(params.loadings, self._noise(params))) if self._expands else params
+
+    def boundary(self, params: LowRankParams, rows: PerComponent) -> LowRankParams:
+        marks = self._noise(params) < 2 * self._least(params, rows / rows.sum())
+        return super().boundary(params, rows)._replace(noise_variances=self._structure.unstack(marks))
 
     def rebase(self, mass: PerComponent, stats: Residuals, old: LowRankParams, new: LowRankParams) -> Residuals:
         after = stats.after(self._change(stats))
@@ -216,7 +223,7 @@ class LowRankGaussian(BuiltIn):
 
     @property
     def _expands(self) -> bool:
-        return not {"means", "loadings"} & set(self._fixed)
+        return "loadings" not in self._fixed
 
     def _noise(self, params: LowRankParams) -> Array:
         return self._structure.stack(params.noise_variances, params.means.shape[1])

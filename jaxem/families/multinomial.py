@@ -61,6 +61,9 @@ class Multinomial(Tallies):
     def sample(self, params: MultinomialParams, key: Array, labels: Int[Array, " rows"]) -> Int[Array, "rows dims"]:
         return jax.random.multinomial(key, self.trials, params.probabilities[labels]).astype(int)
 
+    def simulate(self, params: MultinomialParams, key: Array, labels: Array, like: Table) -> Table:
+        return jax.random.multinomial(key, like.sum(1), params.probabilities[labels])
+
     def check_values(self, params: MultinomialParams) -> None:
         check_sums(np.asarray(params.probabilities))
 

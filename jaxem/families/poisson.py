@@ -13,7 +13,16 @@ from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart
 from jaxem.families.columns import ColumnSums, filled
 from jaxem.families.exponential import Sums, TwoForms
-from jaxem.families.family import ByComponent, Evaluated, Evaluator, PerComponent, Responsibilities, Table, say
+from jaxem.families.family import (
+    EMPTY_ROWS,
+    ByComponent,
+    Evaluated,
+    Evaluator,
+    PerComponent,
+    Responsibilities,
+    Table,
+    say,
+)
 from jaxem.families.priors import GammaPrior
 from jaxem.families.tallies import START_COUNT, check_counts, unless_counts
 from jaxem.kernels.special import deviance, log_factorial, safe_log, safe_sqrt, stirling_of_count
@@ -81,6 +90,9 @@ class Poisson(TwoForms):
 
     def log_prior(self, params: PoissonParams) -> Array | float:
         return 0.0 if self._prior is None else self._prior.log_prob(params.rates)
+
+    def boundary(self, params: PoissonParams, rows: PerComponent) -> PoissonParams:
+        return PoissonParams(params.rates * rows[:, None] < EMPTY_ROWS)
 
     def survey(self, sample: Rows, rows: Rows) -> Any:
         return ColumnSums.survey(sample, rows) if self._prior and self._prior.rate is None else None

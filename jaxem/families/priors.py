@@ -130,7 +130,7 @@ class NormalInverseWishart:
             mean, dims + 2, jnp.where(varies, variances, CONSTANT_VARIANCE) / n_components ** (2 / dims)
         )
 
-    def with_defaults(self, mean: Array, df: int, scale: Array) -> "NormalInverseWishart":
+    def with_defaults(self, mean: Any, df: int, scale: Any) -> "NormalInverseWishart":
         """With these in place of None. The mean becomes (D,), and the scale (D,) or (D, D)."""
         dims, given = len(mean), ((self.mean, mean), (self.df, df), (self.scale, scale))
         mean, degrees, scale = (jnp.asarray(usual if own is None else own, working_dtype()) for own, usual in given)

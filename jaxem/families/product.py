@@ -84,6 +84,19 @@ class Product(Family):
     def admit(self, params: tuple, weights: PerComponent) -> tuple:
         return self._each("admit", params, self._same(weights))
 
+    def take(self, params: tuple, index: Any) -> tuple:
+        return self._each("take", params, self._same(index))
+
+    def boundary(self, params: tuple, rows: PerComponent) -> tuple:
+        return self._each("boundary", params, self._same(rows))
+
+    def widened(self, params: tuple, weights: PerComponent) -> tuple:
+        return self._each("widened", params, self._same(weights))
+
+    def simulate(self, params: tuple, key: Array, labels: Array, like: Table) -> Table:
+        keys = jax.random.split(key, len(params))
+        return self._join(self._each("simulate", params, keys, self._same(labels), self._split(like)))
+
     def log_prior(self, params: tuple) -> Array | float:
         return sum(self._each("log_prior", params))
 

@@ -21,7 +21,6 @@ from jaxem.families.family import (
     ByComponent,
     Evaluated,
     Evaluator,
-    Family,
     PerComponent,
     Responsibilities,
     Table,
@@ -31,7 +30,10 @@ from jaxem.families.family import (
 from jaxem.families.least_squares import Residuals
 from jaxem.kernels.xla.layout import BY_COMPONENT
 from jaxem.precision import matmul
-from jaxem.trees import divide_or, first_largest, is_traced
+from jaxem.trees import divide_or, first_largest, is_traced, one_hot
+
+# Each component of a start gets this much of a row, spread over the whole sample, so that its line is defined.
+_SPREAD = 1e-3
 
 
 class LinearRegressionParams(NamedTuple):
@@ -125,14 +127,20 @@ class LinearRegression(BuiltIn):
         return jax.lax.fori_loop(0, 2, improve, params)
 
     def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> LinearRegressionParams:
-        return Family.start(self, x, weights, labels, n_components)
+        return self.init(x, (one_hot(labels, weights, n_components) + _SPREAD * weights / weights.sum()).T)
 
     def repartition(self, key: Array, x: Table, weights: Array, labels: Array, n_parts: int, index: Any) -> Array:
-        """Lines can cross, which no k-means shows. So every other start gives rows to lines through a few of them."""
-        draws = jax.random.uniform(key, (len(x), n_parts)) * (weights > 0).sum() / (x.shape[1] + 1)
-        slopes, intercepts, _ = self.init(x, weights[:, None] * ((draws < 1) + 1e-6))
-        errors = x[:, -1] - intercepts[:, None] - matmul(slopes, x[:, :-1].T)
-        return jnp.where(index % 2 == 1, first_largest(-jnp.abs(errors)), labels)
+        """Lines can cross, which no k-means shows. So every other start gives rows to lines through a few of them.
+
+        In half of those a line takes only the rows very near it, and the first takes the rest. That finds narrow ones.
+        """
+        draws = jnp.where(weights > 0, jax.random.uniform(key, (n_parts, len(x))), -1)
+        picked = draws >= jax.lax.top_k(draws, min(x.shape[1], len(x)))[0][:, -1:]
+        slopes, intercepts, _ = self.init(x, (picked + _SPREAD * weights / weights.sum()).T)
+        errors = jnp.abs(x[:, -1] - intercepts[:, None] - matmul(slopes, x[:, :-1].T))
+        near = errors <= jnp.nanquantile(jnp.where(weights > 0, errors, jnp.nan), 0.4 / n_parts, axis=1, keepdims=True)
+        errors = jnp.where(index % 4 == 3, jnp.where(near, errors, jnp.inf).at[0].set(errors.max()), errors)
+        return jnp.where(index % 2 == 1, first_largest(-errors), labels)
 
     def chart(self, params: LinearRegressionParams, weights: PerComponent) -> Chart:
         centre = self._centre(params)
@@ -169,6 +177,14 @@ class LinearRegression(BuiltIn):
 
     def sample(self, params: LinearRegressionParams, key: Array, labels: Array) -> Any:
         raise NotImplementedError("LinearRegression has no model of the predictors, so it cannot draw rows.")
+
+    def simulate(self, params: LinearRegressionParams, key: Array, labels: Array, like: Table) -> Table:
+        slopes, intercepts, variances = (leaf[labels] for leaf in params)
+        noise = jnp.sqrt(variances) * jax.random.normal(key, labels.shape, like.dtype)
+        return like.at[:, -1].set(intercepts + (slopes * like[:, :-1]).sum(1) + noise)
+
+    def boundary(self, params: LinearRegressionParams, rows: PerComponent) -> LinearRegressionParams:
+        return super().boundary(params, rows)._replace(variances=params.variances < 2 * self._least(params))
 
     def dims(self, params: LinearRegressionParams) -> int:
         return np.shape(params.coefficients)[1] + 1

@@ -141,6 +141,16 @@ class StudentT(BuiltIn):
         noise = self._normal.sample(GaussianParams(0 * params.means, params.scales), normal_key, labels)
         return params.means[labels] + noise * jnp.sqrt(half / jax.random.gamma(scale_key, half))[:, None]
 
+    def take(self, params: StudentTParams, index: Any) -> StudentTParams:
+        return StudentTParams(*self._normal.take(params.normal, index), params.df[index])
+
+    def boundary(self, params: StudentTParams, rows: PerComponent) -> StudentTParams:
+        at_limit = (self.df is None) & ((params.df > 0.9 * _DF_RANGE[1]) | (params.df < 1.1 * _DF_RANGE[0]))
+        return StudentTParams(*self._normal.boundary(params.normal, rows), at_limit)
+
+    def widened(self, params: StudentTParams, weights: PerComponent) -> StudentTParams:
+        return params._replace(scales=self._normal.widened(params.normal, weights).covariances)
+
     def shapes(self, n_components: int, dims: int) -> tuple[tuple[int, ...], ...]:
         return *self._normal.shapes(n_components, dims), (n_components,)
 

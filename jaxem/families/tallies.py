@@ -12,11 +12,11 @@ from jaxem.data.dataset import Dataset
 from jaxem.engine.model import Chart, Params
 from jaxem.families.columns import filled
 from jaxem.families.exponential import Sums, TwoForms
-from jaxem.families.family import Evaluated, Evaluator, PerComponent, Responsibilities, Table, say
+from jaxem.families.family import Evaluated, Evaluator, PerComponent, Responsibilities, Table, at_an_end, say
 from jaxem.families.priors import Dirichlet
 from jaxem.kernels.special import deviance, log_factorial, safe_log, safe_sqrt, stirling_of_count
 from jaxem.precision import matmul
-from jaxem.trees import divide_or, is_traced
+from jaxem.trees import divide_or, is_traced, per_row
 
 Cells = Float[Array, "components groups levels"]
 
@@ -110,6 +110,9 @@ class Tallies(TwoForms):
             return 0.0
         dims = self.dims(params)
         return self.concentration().log_prob(self.cells(params), self.slots(dims) >= 0)
+
+    def boundary(self, params: Params, rows: PerComponent) -> Params:
+        return self.params_type(at_an_end(params[0], per_row(rows, params[0]) * self.typical_draws()))
 
     def weak_prior(self) -> Any:
         return Dirichlet(1.5)

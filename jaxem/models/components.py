@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,14 @@ from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset, table_of
 from jaxem.data.rows import Rows
 from jaxem.engine.model import INIT_ROWS, Chart, Health, Params, Stats
+from jaxem.families.builtin import BuiltIn
 from jaxem.families.family import Family, PerComponent
 from jaxem.families.priors import Dirichlet, Prior
 from jaxem.families.tallies import check_sums
-from jaxem.models.starts import partition
-from jaxem.trees import divide_or, is_traced, per_row
+from jaxem.kernels.special import safe_log
+from jaxem.models.starts import best_pairs, partition
+from jaxem.precision import matmul
+from jaxem.trees import divide_or, is_traced, one_hot, per_row
 
 # A component with less than this share of the mass is empty: its statistics may have underflowed.
 _EMPTY_SHARE = 1e-14
@@ -32,14 +35,53 @@ class Components(ABC):
     family: Family
     prior: Prior | None
     fixed: tuple[str, ...]
+    _active: Any
 
     # The fields of the parameters that are not the family's, and what the components are called.
     _own_fields: ClassVar[tuple[str, ...]]
     _noun: ClassVar[str]
 
     @property
+    def size(self) -> int:
+        return getattr(self, f"n_{self._noun}")
+
     @abstractmethod
-    def _count(self) -> int: ...
+    def take(self, params: Any, index: Any) -> Any:
+        """The parameters of these components, in this order."""
+
+    @abstractmethod
+    def _shares(self, params: Any) -> PerComponent:
+        """About how many of the rows each component has."""
+
+    def resized(self, size: int) -> Self:
+        return replace(self, **{f"n_{self._noun}": size})  # type: ignore[type-var]
+
+    @property
+    def can_pad(self) -> bool:
+        """A prior would count the unused components, and only a built-in family says which axes are theirs."""
+        return self.prior is None and all(
+            isinstance(own, BuiltIn) for own in getattr(self.family, "families", [self.family])
+        )
+
+    def padded(self, size: int) -> Self:
+        """The same model with further components that it never uses. How many it does use is then traced."""
+        return replace(self.resized(size), _active=float(self.size))  # type: ignore[type-var]
+
+    @property
+    def n_active(self) -> int:
+        return self.size if self._active is None else int(self._active)
+
+    def widened(self, params: Any) -> Any:
+        return params._replace(components=self._family.widened(params.components, self._shares(params)))
+
+    def matching(self, params: Any, like: Any, x: Array) -> Array:
+        """The order in which the components of `params` share the rows of `x` most as those of `like` do."""
+
+        def posterior(params: Any) -> Array:
+            logits = self._family.scores(params.components, safe_log(self._shares(params)), Rows(x), jnp.transpose)
+            return jax.nn.softmax(logits)
+
+        return best_pairs(-matmul(posterior(like).T, posterior(params)))
 
     def _check_arguments(self) -> None:
         if isinstance(self.family, str | type):
@@ -50,7 +92,7 @@ class Components(ABC):
 
     @property
     def init_rows(self) -> int:
-        return max(INIT_ROWS, _ROWS_PER_COMPONENT * self._count)
+        return max(INIT_ROWS, _ROWS_PER_COMPONENT * self.size)
 
     def hold(self, params: Any, source: Any) -> Any:
         """`params`, with the fixed fields of `source`."""
@@ -62,19 +104,25 @@ class Components(ABC):
         return stats._replace(components=moved)
 
     def diagnose(self, params: Any, stats: Any, n_rows: Array) -> Health:
-        return self._family.diagnose(params.components, without_traces(stats.mass), stats.components, n_rows)
+        health = self._family.diagnose(params.components, without_traces(stats.mass), stats.components, n_rows)
+        return health._replace(empty=health.empty & self._used)
+
+    @property
+    def _used(self) -> Any:
+        return True if self._active is None else jnp.arange(self.size) < self._active
 
     def check_data(self, dataset: Dataset) -> None:
-        if dataset.whole and dataset.n_rows < self._count:
+        whole = dataset.whole and self._active is None  # In a sweep over sizes, too large a one only collapses.
+        if whole and dataset.n_rows < self.size:
             raise ValueError(
-                f"The data has {dataset.n_rows} rows, so fewer distinct rows than the {self._count} {self._noun}."
+                f"The data has {dataset.n_rows} rows, so fewer distinct rows than the {self.size} {self._noun}."
             )
         self._family.check_data(dataset.bare())
-        if dataset.whole and not is_traced(dataset):
+        if whole and not is_traced(dataset):
             self._check_distinct(dataset.bare())
 
     def _check_distinct(self, table: Dataset) -> None:
-        check_distinct(table, self._count, self._noun)
+        check_distinct(table, self.size, self._noun)
 
     def check_rows(self, dataset: Dataset) -> None:
         self._family.check_rows(dataset.bare())
@@ -83,14 +131,20 @@ class Components(ABC):
         return self._family.survey(bare(sample), bare(rows))
 
     def _prepared_family(self, sample: Rows, found: Any) -> Family:
-        return self._family.prepare(bare(sample), found, self._count)
+        return self._family.prepare(bare(sample), found, self.size)
+
+    def _start(self, x: Array, weights: Array, labels: Array) -> tuple[PerComponent, Params]:
+        """Each part's share of the rows, and its component. One more row each gives an empty part a chance."""
+        mass = (1 + one_hot(labels, weights, self.size).sum(1)) * self._used
+        return mass / mass.sum(), self._family.start(x, weights, labels, self.size)
 
     def _partition(self, key: Array, x: Array, weights: Array, index: Array | int) -> Array:
         if self.fixed:
             raise ValueError(f"fixed={self.fixed} keeps values from the start, so fit needs init.")
         z, own_scales = self._family.embed(x, weights)
-        labels = partition(key, z, weights, self._count, index, own_scales)
-        return self._family.repartition(key, x, weights, labels, self._count, index)
+        labels = partition(key, z, weights, self.size, index, own_scales, self._active)
+        labels = self._family.repartition(key, x, weights, labels, self.size, index)
+        return labels if self._active is None else labels % jnp.asarray(self._active, labels.dtype)
 
     def _step_components(self, old: Params, mass: PerComponent, stats: Stats) -> Params:
         def unless_empty(new: Array, old: Array) -> Array:
@@ -100,7 +154,7 @@ class Components(ABC):
         return jax.tree.map(unless_empty, self._family.m_step(old, mass, stats), old)
 
     def _check_components(self, components: Params, dataset: Dataset | None) -> Params:
-        return self._family.check_params(components, self._count, None if dataset is None else dataset.dims)
+        return self._family.check_params(components, self.size, None if dataset is None else dataset.dims)
 
     @property
     def _family(self) -> Family:

@@ -18,6 +18,7 @@ from jaxem.kernels.xla.layout import ROWS_FIRST
 from jaxem.models.components import averaging_one
 from jaxem.models.mixture import MixtureStats
 from jaxem.models.scoring import score
+from jaxem.precision import matmul
 from jaxem.trees import take, working_dtype
 
 
@@ -110,6 +111,18 @@ class FactorAnalysis:
 
     def hold(self, params: FactorAnalysisParams, source: FactorAnalysisParams) -> FactorAnalysisParams:
         return params._replace(**{name: getattr(source, name) for name in self.fixed})
+
+    def admit(self, params: FactorAnalysisParams) -> FactorAnalysisParams:
+        return _single(self._family.admit(_stacked(params), jnp.ones(1)))
+
+    def boundary(self, params: FactorAnalysisParams, n_rows: Array) -> FactorAnalysisParams:
+        return _single(self._family.boundary(_stacked(params), n_rows[None]))
+
+    def aligned(self, params: FactorAnalysisParams, like: FactorAnalysisParams) -> FactorAnalysisParams:
+        """With the factors rotated to lie nearest to those of `like`."""
+        scaled = like.loadings / jnp.reshape(like.noise_variances, (-1, 1))
+        left, _, right = jnp.linalg.svd(matmul(params.loadings.T, scaled))
+        return self.hold(params._replace(loadings=matmul(params.loadings, matmul(left, right))), params)
 
     def rebase(self, stats: MixtureStats, old: FactorAnalysisParams, new: FactorAnalysisParams) -> MixtureStats:
         return MixtureStats(stats.mass, self._family.rebase(*stats, _stacked(old), _stacked(new)))

@@ -18,7 +18,7 @@ from jaxem.data.sequences import as_sequences, by_sequence, holds_several, total
 from jaxem.data.stream import Stream
 from jaxem.engine.inputs import batches_of, check_count, read
 from jaxem.engine.model import Chart, Params, Stats, freeze, thaw
-from jaxem.families.family import Family, say
+from jaxem.families.family import Family, at_an_end, say
 from jaxem.families.priors import Dirichlet, Prior
 from jaxem.kernels.chain import Chain
 from jaxem.kernels.special import infinite_if_impossible
@@ -26,7 +26,7 @@ from jaxem.kernels.xla.layout import ROWS_FIRST
 from jaxem.models.components import Components, as_probabilities, averaging_one, simplex_chart, without_traces
 from jaxem.models.scoring import Scorer, score, score_blocks, score_dataset, write
 from jaxem.precision import matmul
-from jaxem.trees import divide_or, one_hot, working_dtype
+from jaxem.trees import divide_or, working_dtype
 
 # The restarts take turns at these shares of extra probability for staying in a state.
 _STICKINESS = (0.5, 0.0, 0.9)
@@ -76,6 +76,7 @@ class HMM(Components):
     _: KW_ONLY
     prior: Prior | None = None
     fixed: tuple[str, ...] = field(default=(), metadata={"static": True})
+    _active: Any = field(default=None, repr=False)
 
     sequential: ClassVar[bool] = True
     _own_fields: ClassVar[tuple[str, ...]] = ("initial", "transition")
@@ -147,18 +148,18 @@ class HMM(Components):
     def nth_init(self, key: Array, data: Sequences, sample_weight: Array, index: Array | int) -> HMMParams:
         """The sample's steps are not neighbours, so they tell only of the emissions."""
         x, weights = ROWS_FIRST.read(jnp.asarray(table_of(data)), working_dtype()), averaging_one(sample_weight)
-        labels = self._partition(key, x, weights, index)
-        mass = 1 + one_hot(labels, weights, self.n_states).sum(1)
-        shares, sticky = mass / mass.sum(), jnp.array(_STICKINESS, x.dtype)[index % len(_STICKINESS)]
+        shares, components = self._start(x, weights, self._partition(key, x, weights, index))
+        sticky = jnp.array(_STICKINESS, x.dtype)[index % len(_STICKINESS)]
         transition = (1 - sticky) * shares + sticky * jnp.eye(self.n_states)
-        return HMMParams(shares, transition, self._family.start(x, weights, labels, self.n_states))
+        return HMMParams(shares, transition, components)
 
     def admit(self, params: HMMParams) -> HMMParams:
-        return self.hold(params._replace(components=self._family.admit(params.components, _shares(params))), params)
+        return self.hold(
+            params._replace(components=self._family.admit(params.components, self._shares(params))), params
+        )
 
     def sweep(self, params: HMMParams, rows: Rows) -> tuple[HMMStats, Array]:
-        (x, first), weights = rows.reader(len(rows))(0)
-        steps = replace(rows, data=Sequences(x, first | (weights == 0)), weights=None, count=None)
+        steps, weights = _without_weights(rows)
         log_probs, posteriors, pairs = self.chain(params, steps).smooth(weights)
         evaluate, cost = self._family.evaluator(params.components)
 
@@ -168,7 +169,7 @@ class HMM(Components):
             statistics = evaluate(ROWS_FIRST.read(x, working_dtype()))[1]
             return (resp * first).sum(1), resp.sum(1), statistics(resp), (weights * log_probs).sum()
 
-        firsts, *rest, bound = replace(rows, data=(x, first, posteriors, log_probs)).sum(sums, cost)
+        firsts, *rest, bound = replace(rows, data=(*steps.data, posteriors, log_probs)).sum(sums, cost)
         return HMMStats(firsts, jnp.nan_to_num(pairs), *rest), bound
 
     def chain(self, params: HMMParams, rows: Rows) -> Chain:
@@ -188,7 +189,7 @@ class HMM(Components):
         family_chart = self._family.chart  # type: ignore[attr-defined]
 
         def chart(params: HMMParams) -> Chart:
-            shares = _shares(params)
+            shares = self._shares(params)
             # Many of these probabilities fall steadily to zero, so a small one must count for little.
             parts = (
                 simplex_chart(params.initial, 0.01 * params.initial + 1e-20),
@@ -200,7 +201,7 @@ class HMM(Components):
         return chart
 
     def leeway(self, params: HMMParams) -> Array | float:
-        return self._family.leeway(params.components, _shares(params))
+        return self._family.leeway(params.components, self._shares(params))
 
     def check_data(self, dataset: Dataset) -> None:
         if self._weights_prior is not None:
@@ -219,15 +220,36 @@ class HMM(Components):
             self._check_components(params.components, dataset),
         )
 
+    # What the analyses of a fit use.
+
+    def take(self, params: HMMParams, index: Any) -> HMMParams:
+        components = self._family.take(params.components, index)
+        return HMMParams(params.initial[index], params.transition[index][:, index], components)
+
+    def boundary(self, params: HMMParams, n_rows: Array) -> HMMParams:
+        rows = self._shares(params) * n_rows
+        initial, transition = at_an_end(params.initial, 10.0), at_an_end(params.transition, rows[:, None])
+        return HMMParams(initial, transition, self._family.boundary(params.components, rows))
+
+    def complete_log_likelihood(self, params: HMMParams, rows: Rows) -> Array:
+        steps, _weights = _without_weights(rows)
+        return replace(rows, data=self.chain(params, steps).viterbi()[1]).sum(lambda scores, w: (w * scores).sum(), 4)
+
+    def simulate(self, params: HMMParams, key: Array, data: Sequences) -> Sequences:
+        (state_key, row_key), x = jax.random.split(key), ROWS_FIRST.read(data.data, working_dtype())
+        states = _walk(params, state_key, data.first)
+        return Sequences(self._family.simulate(params.components, row_key, states, x), data.first)
+
     def _by_step(self, scorer: Scorer, params: HMMParams, data: Any, out: Any) -> Any:
         if isinstance(data, Stream) or out is not None or not holds_several(data):
             return score(scorer, self, params, data, out)
         dataset = narrowed(read(self, data), fitted=False)
         return by_sequence(score_dataset(scorer, self, params, dataset), dataset.data.first)
 
-    @property
-    def _count(self) -> int:
-        return self.n_states
+    def _shares(self, params: HMMParams) -> Array:
+        """The mean of the first two steps from a uniform start."""
+        shares = jnp.ones_like(params.initial) * self._used
+        return (shares + matmul(shares, params.transition)) / (2 * shares.sum())
 
     @property
     def _chain_prior(self) -> Dirichlet | None:
@@ -241,10 +263,10 @@ def _chain(params: HMMParams) -> Array:
     return jnp.vstack([params.initial, params.transition])
 
 
-def _shares(params: HMMParams) -> Array:
-    """About how often each state occurs: the mean of the first steps from a uniform start."""
-    shares = jnp.full_like(params.initial, 1 / len(params.initial))
-    return (shares + matmul(shares, params.transition)) / 2
+def _without_weights(rows: Rows) -> tuple[Rows, Array]:
+    """Each step of weight zero becomes a sequence of its own, with harmless values."""
+    (x, first), weights = rows.reader(len(rows))(0)
+    return replace(rows, data=Sequences(x, first | (weights == 0)), weights=None, count=None), weights
 
 
 def _posterior(model: HMM, params: HMMParams, rows: Rows) -> tuple[Array, Array]:
@@ -262,13 +284,19 @@ def _log_probs(model: HMM, params: HMMParams, rows: Rows) -> tuple[Array, Array]
     return infinite_if_impossible(log_probs), jnp.isfinite(log_probs)
 
 
+def _walk(params: HMMParams, key: Array, first: Array) -> Array:
+    ends = jnp.cumsum(_chain(params), axis=1)
+
+    def step(previous: Array, here: tuple[Array, Array]) -> tuple[Array, Array]:
+        own = ends[jnp.where(here[1], 0, previous + 1)]
+        state = (own <= here[0] * own[-1]).sum(dtype=previous.dtype)
+        return state, state
+
+    return lax.scan(step, jnp.zeros((), int), (jax.random.uniform(key, first.shape, ends.dtype), first))[1]
+
+
 @partial(jax.jit, static_argnums=3)
 def _sample(frozen: Any, params: HMMParams, key: Array, n: int) -> tuple[Any, Array]:
-    (state_key, row_key), ends = jax.random.split(key), jnp.cumsum(_chain(params), axis=1)
-
-    def step(row: Array, draw: Array) -> tuple[Array, Array]:
-        state = (ends[row] <= draw * ends[row, -1]).sum(dtype=row.dtype)
-        return state + 1, state
-
-    states = lax.scan(step, jnp.zeros((), int), jax.random.uniform(state_key, (n,), ends.dtype))[1]
+    state_key, row_key = jax.random.split(key)
+    states = _walk(params, state_key, jnp.arange(n) == 0)
     return thaw(frozen).family.sample(params.components, row_key, states), states

@@ -25,7 +25,7 @@ def _distances(centres: Float[Array, "centres dims"], z: Columns) -> Float[Array
     return jnp.square(centres).sum(1)[:, None] - 2 * matmul(centres, z) + jnp.square(z).sum(0)
 
 
-def seed(uniforms: Float[Array, "parts trials"], z: Columns, weights: Array) -> Labels:
+def seed(uniforms: Float[Array, "parts trials"], z: Columns, weights: Array, used: Array | int) -> Labels:
     """Each centre is the best of a few rows, drawn by their squared distance from the centres so far."""
 
     def add_centre(part: Array, carry: tuple[Array, Labels]) -> tuple[Array, Labels]:
@@ -39,13 +39,19 @@ def seed(uniforms: Float[Array, "parts trials"], z: Columns, weights: Array) -> 
         return jnp.minimum(nearest, distance), jnp.where(distance < nearest, part, labels)
 
     start = jnp.full_like(weights, jnp.inf), jnp.zeros(len(weights), int)
-    return lax.fori_loop(0, len(uniforms), add_centre, start)[1]
+    return lax.fori_loop(0, used, add_centre, start)[1]
 
 
-def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Array | bool) -> Labels:
+def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Array | bool, used: Array | int) -> Labels:
     """Lloyd's steps, which cannot carry a centre across a gap. So between them, the centres that would be missed
     least move into the parts that fit worst. A move that does not help is undone, and the next is half the size."""
     x, cost = z.T, 2 * (n_parts + len(z)) * z.itemsize
+
+    unused = jnp.arange(n_parts) >= used
+
+    def distances_to(centres: Array, chunk: Array) -> Array:
+        distances = _distances(centres, chunk.T)
+        return distances if isinstance(used, int) else jnp.where(unused[:, None], jnp.inf, distances)
 
     def part_sums(labels: Labels, values: Array) -> Array:
         return Rows((labels, values), weights).sum(lambda c, w: matmul(one_hot(c[0], w, n_parts), c[1]), cost)
@@ -58,7 +64,7 @@ def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Arr
         def step(carry: tuple[Array, Labels]) -> tuple[Array, Labels]:
             left, labels = carry
             centres = centres_of(labels)
-            nearest = Rows(x).map(lambda chunk: first_largest(-_distances(centres, chunk.T)), cost)
+            nearest = Rows(x).map(lambda chunk: first_largest(-distances_to(centres, chunk)), cost)
             return jnp.where((nearest == labels).all(), 0, left - 1), nearest
 
         return lax.while_loop(lambda carry: carry[0] > 0, step, (jnp.where(wanted, _LLOYD_STEPS, 0), labels))[1]
@@ -71,9 +77,9 @@ def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Arr
         centres = centres_of(labels)
 
         def two_nearest(chunk: tuple[Array, Labels]) -> tuple[Array, Labels]:
-            distances, own = _distances(centres, chunk[0].T), one_hot(chunk[1], 1, n_parts) > 0
+            distances, own = distances_to(centres, chunk[0]), one_hot(chunk[1], 1, n_parts) > 0
             others, error = jnp.where(own, jnp.inf, distances), jnp.where(own, distances, 0).sum(0)
-            return jnp.stack([error, others.min(0) - error], axis=1), first_largest(-others)
+            return jnp.stack([error, jnp.nan_to_num(others.min(0) - error, posinf=0)], axis=1), first_largest(-others)
 
         costs, runner_up = Rows((x, labels)).map(two_nearest, cost)
         errors, use = part_sums(labels, costs).T
@@ -81,7 +87,7 @@ def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Arr
 
     def move(assessed: tuple, count: Array) -> Labels:
         labels, errors, use, runner_up = assessed
-        idle, rank = jnp.argsort(use), jnp.argsort(jnp.argsort(-errors))
+        idle, rank = jnp.argsort(jnp.where(unused, jnp.inf, use)), jnp.argsort(jnp.argsort(-errors))
         labels = jnp.where(jnp.argsort(idle)[labels] < count, runner_up, labels)
         # Any halving will do: Lloyd's steps turn the cut towards the gap, if the part has one.
         return jnp.where((rank[labels] < count) & (jnp.arange(len(x)) % 2 == 0), idle[rank[labels]], labels)
@@ -91,7 +97,7 @@ def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Arr
         trial = lloyd(trial)
         found = (trial, *assess(trial))
         better = (moves == 0) | (found[1].sum() < best[1].sum())
-        best, count = choose(better, found, best), jnp.where(better, count, count // 2)
+        best, count = choose(better, found, best), jnp.where(better, count, count // 2) * (used > 1)
         return moves + 1, count, move(best, count), best
 
     unseen = (labels, jnp.zeros(n_parts, z.dtype), jnp.zeros(n_parts, z.dtype), labels)

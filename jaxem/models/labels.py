@@ -11,6 +11,7 @@ from jaxem.data.dataset import Dataset, Labelled
 from jaxem.data.rows import Rows
 from jaxem.kernels.xla.layout import ROWS_FIRST
 from jaxem.models.kmeans import Labels
+from jaxem.models.starts import best_pairs
 from jaxem.precision import matmul
 from jaxem.trees import divide_or, one_hot, working_dtype
 
@@ -49,10 +50,8 @@ def measure(rows: Rows, n_components: int) -> Any:
 
 def align(parts: Labels, sample: Labelled, weights: Array, classes: Classes) -> Labels:
     """Gives each part the number of the nearest class, and each labelled row its own."""
-    import optax  # It takes as long to import as JAX, and most fits never need it.
-
     x, n_parts = sample.data, len(classes.mass)
     centres = measure(Rows(Labelled(x, parts), weights), n_parts).means
     distances = divide_or(jnp.square(centres[:, None] - classes.means), jnp.nanvar(x, 0), 0).sum(2)
-    found, number = optax.assignment.hungarian_algorithm(jnp.nan_to_num(jnp.where(classes.mass > 0, distances, 0)))
-    return jnp.where(sample.labels >= 0, sample.labels, number[jnp.argsort(found)][parts]).astype(parts.dtype)
+    number = best_pairs(jnp.where(classes.mass > 0, distances, 0))
+    return jnp.where(sample.labels >= 0, sample.labels, number[parts]).astype(parts.dtype)

@@ -14,7 +14,7 @@ from jaxem.data.rows import Rows
 from jaxem.engine.inputs import check_count, read
 from jaxem.engine.model import Chart, Params, Stats, freeze, thaw
 from jaxem.families import conditioning
-from jaxem.families.family import Family, say
+from jaxem.families.family import EMPTY_ROWS, Family, say
 from jaxem.families.priors import Prior
 from jaxem.kernels.special import safe_log
 from jaxem.kernels.xla.layout import ROWS_FIRST
@@ -23,7 +23,7 @@ from jaxem.models.components import Components, as_probabilities, averaging_one,
 from jaxem.models.finite import FiniteLatent, Logits
 from jaxem.models.scoring import score
 from jaxem.models.starts import farthest_rows
-from jaxem.trees import one_hot, working_dtype
+from jaxem.trees import working_dtype
 
 T = TypeVar("T")
 
@@ -74,6 +74,7 @@ class Mixture(Components, FiniteLatent):
     # What the survey has measured, for the starts.
     _classes: known.Classes | None = field(default=None, repr=False)
     _outliers: tuple[Array, Array] | None = field(default=None, repr=False)
+    _active: Any = field(default=None, repr=False)
 
     _own_fields: ClassVar[tuple[str, ...]] = ("weights",)
     _noun: ClassVar[str] = "components"
@@ -151,9 +152,7 @@ class Mixture(Components, FiniteLatent):
         if pinned is not None:
             classes = self._classes or known.measure(Rows(Labelled(x, pinned), weights), self.n_components)
             labels = known.align(labels, Labelled(x, pinned), weights, classes)
-        # One more row each gives an empty part a chance.
-        mass = 1 + one_hot(labels, weights, self.n_components).sum(1)
-        return MixtureParams(mass / mass.sum(), self._family.start(x, weights, labels, self.n_components))
+        return MixtureParams(*self._start(x, weights, labels))
 
     def admit(self, params: MixtureParams) -> MixtureParams:
         return self.hold(params._replace(components=self._family.admit(params.components, params.weights)), params)
@@ -201,9 +200,30 @@ class Mixture(Components, FiniteLatent):
         weights = as_probabilities(params.weights, "weights", (self.n_components,))
         return MixtureParams(weights, self._check_components(params.components, dataset))
 
-    @property
-    def _count(self) -> int:
-        return self.n_components
+    # What the analyses of a fit use.
+
+    def take(self, params: MixtureParams, index: Any) -> MixtureParams:
+        return MixtureParams(params.weights[index], self._family.take(params.components, index))
+
+    def boundary(self, params: MixtureParams, n_rows: Array) -> MixtureParams:
+        rows = params.weights * n_rows
+        return MixtureParams(rows < EMPTY_ROWS, self._family.boundary(params.components, rows))
+
+    def complete_log_likelihood(self, params: MixtureParams, rows: Rows) -> Array:
+        def total(chunk: Any, weights: Array) -> Array:
+            return (weights * self.scores(params, Rows(chunk), lambda logits: logits.max(0))).sum()
+
+        return rows.sum(total, 16 * self.n_components)
+
+    def simulate(self, params: MixtureParams, key: Array, data: Any) -> Any:
+        if isinstance(data, Labelled):
+            raise TypeError("Labelled data cannot be simulated.")
+        label_key, row_key = jax.random.split(key)
+        labels = jax.random.choice(label_key, self.n_components, (len(data),), p=params.weights)
+        return self._family.simulate(params.components, row_key, labels, ROWS_FIRST.read(data, working_dtype()))
+
+    def _shares(self, params: MixtureParams) -> Array:
+        return params.weights
 
 
 @partial(jax.jit, static_argnums=3)

@@ -9,6 +9,7 @@ No one kind of start finds the best optimum on all data, so the restarts cycle t
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,15 +32,25 @@ _WHITENING_RIDGE = 1e-3
 
 
 def partition(
-    key: Array, x: Float[Array, "rows dims"], weights: Array, n_parts: int, index: Array | int, own_scales: bool = True
+    key: Array,
+    x: Float[Array, "rows dims"],
+    weights: Array,
+    n_parts: int,
+    index: Array | int,
+    own_scales: bool = True,
+    active: Any = None,
 ) -> Labels:
-    """The labels for restart `index`. Without `own_scales`, all columns are in the same units."""
+    """The labels for restart `index`. Without `own_scales`, all columns are in the same units.
+
+    Only the first `active` parts are used, if that is given.
+    """
     kind, trials = index % len(_KINDS), 2 + int(math.log(n_parts))
+    used = n_parts if active is None else jnp.asarray(active, int)
     uniforms = jax.random.uniform(key, (n_parts * trials + len(x),), jnp.float32)
     z = _standardise(x, weights, whiten=kind == _WHITENED) if own_scales else (x - x.mean(0)).T
-    labels = seed(uniforms[len(x) :].reshape(n_parts, trials), z, weights)
-    labels = refine(z, weights, labels, n_parts, kind == _REFINED)
-    return jnp.where(kind == _RANDOM, (uniforms[: len(x)] * n_parts).astype(labels.dtype), labels)
+    labels = seed(uniforms[len(x) :].reshape(n_parts, trials), z, weights, used)
+    labels = refine(z, weights, labels, n_parts, kind == _REFINED, used)
+    return jnp.where(kind == _RANDOM, (uniforms[: len(x)] * used).astype(labels.dtype), labels)
 
 
 def farthest_rows(sample: Rows, rows: Rows, count: int) -> Largest:
@@ -59,6 +70,14 @@ def farthest_rows(sample: Rows, rows: Rows, count: int) -> Largest:
 
     zeros = jnp.zeros(count, x.dtype)
     return rows.fold(update, Largest(zeros, (x[:count], zeros)), 1024 + 4 * x[0].nbytes)
+
+
+def best_pairs(costs: Float[Array, "parts parts"]) -> Labels:
+    """For each row, a column of its own, at the least total cost."""
+    import optax  # It takes as long to import as JAX, and most fits never need it.
+
+    rows, columns = optax.assignment.hungarian_algorithm(jnp.nan_to_num(costs))
+    return columns[jnp.argsort(rows)]
 
 
 def _standardise(x: Float[Array, "rows dims"], weights: Array, whiten: Array | bool) -> Columns:

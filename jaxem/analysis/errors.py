@@ -1,0 +1,172 @@
+"""Standard errors from the observed information, which is minus the Hessian of the log-likelihood.
+
+It is taken in the model's chart, so constraints, symmetries and fixed fields need no special care: the directions
+that they rule out are those in which the chart does not move.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from jaxem.data.rows import Rows
+from jaxem.engine.inputs import accept_params, check_placement, explain, load
+from jaxem.engine.model import Chart, Model, Params, freeze, is_exact, thaw
+from jaxem.engine.passes import local_sums, log_prior
+from jaxem.engine.setup import set_up
+from jaxem.precision import matmul
+from jaxem.trees import is_traced, is_tracing, working_dtype
+
+# The information is a matrix of this size squared, and takes a pass for each column.
+_MOST_PARAMETERS = 5000
+# Eigenvalues of the information, scaled to a unit diagonal: below the first a direction is not identified,
+# and below the second the parameters are not at a maximum.
+_FLAT, _SADDLE = 1e-6, -1e-2
+# The rows whose scores are held together.
+_SCORED_ROWS = 1024
+
+
+def standard_errors(
+    model: Model,
+    params: Params,
+    data: Any,
+    sample_weight: Any = None,
+    *,
+    sandwich: bool = False,
+    mesh: Mesh | None = None,
+) -> Params:
+    """The standard error of each number in `params`, which must be a maximum. With a prior, it includes that.
+
+    An error is NaN for a parameter on its boundary, such as a probability of 0 or a variance at the floor; the others
+    are then conditional on it. It is 0 for a fixed parameter, and infinite for one that the data does not identify.
+
+    Args:
+        model: Any model with an exact E step.
+        params: The fitted parameters.
+        data: As for `fit`.
+        sample_weight: As for `fit`. A weight counts as that many rows.
+        sandwich: Whether to allow for a wrong model, with H⁻¹ (Σ g gᵀ) H⁻¹ from the score g of each row.
+        mesh: As for `fit`.
+
+    Example:
+        >>> import jaxem
+        >>> params = jaxem.MixtureParams([1.0], jaxem.PoissonParams([[4.0]]))
+        >>> errors = jaxem.standard_errors(jaxem.Mixture(jaxem.Poisson(), 1), params, [2, 3, 5, 6])
+        >>> errors.components.rates.round(4).tolist()
+        [[1.0]]
+    """
+    if not is_exact(model):
+        raise TypeError(f"Standard errors need a likelihood, and a {type(model).__name__} gives only a bound.")
+    if is_traced((model, params, sample_weight)) or is_tracing():
+        raise TypeError("standard_errors cannot be used inside jit, vmap or grad.")
+    dtype = working_dtype()
+    # Where components overlap, the information is a small difference of large sums. A TPU has no float64.
+    with jax.enable_x64(jax.default_backend() != "tpu"):
+        source, parts, example = load(model, data, sample_weight, check_placement(mesh, None, "xla"), ())
+        params = jax.tree.map(lambda leaf: np.asarray(leaf, working_dtype()), accept_params(model, params, example))
+        if (size := sum(leaf.size for leaf in jax.tree.leaves(params))) > _MOST_PARAMETERS:
+            raise ValueError(f"There are {size:,} parameters, and the limit is {_MOST_PARAMETERS:,}. Use bootstrap.")
+        source = source.resident()
+        setup = set_up(source, freeze(model))
+        geometry = source.compute(_geometry, setup.frozen, params, setup.totals.rows)
+        projector, jacobian, boundary = jax.device_get(geometry)
+        basis = _free_directions(projector, jacobian[boundary])
+        information, scatter = jax.device_get(
+            source.total(_sandwich if sandwich else _plain, setup.frozen, params, basis)
+        )
+        information = information + np.asarray(source.compute(_prior_information, setup.frozen, params, basis))
+        if not np.isfinite(information).all():
+            explain(model, parts)
+            raise ValueError("The log-likelihood has no finite second derivative at these parameters.")
+    errors = np.where(boundary, np.nan, _errors(jacobian @ basis.T, information, scatter)).astype(dtype)
+    leaves, structure = jax.tree.flatten(params)
+    pieces = np.split(errors, np.cumsum([leaf.size for leaf in leaves]))
+    return jax.tree.unflatten(
+        structure, [jnp.asarray(p.reshape(leaf.shape)) for p, leaf in zip(pieces, leaves, strict=False)]
+    )
+
+
+def _coordinates(model: Any, params: Params) -> tuple[Array, Any, Any]:
+    """The chart's origin as a vector, and the maps from such a vector to parameters and back."""
+    chart = model.chart(params) if hasattr(model, "chart") else Chart.through(params, lambda p: p, lambda p: p)
+    origin, unravel = ravel_pytree(chart.to_free(params))
+    admit = getattr(model, "admit", lambda params: params)
+    return 0 * origin, lambda free: admit(chart.from_free(unravel(free))), lambda p: ravel_pytree(chart.to_free(p))[0]
+
+
+def _geometry(frozen: Any, params: Params, n_rows: Array) -> tuple[Array, Array, Array]:
+    """The projection onto the directions that move, how the parameters move, and which are on a boundary."""
+    model = thaw(frozen)
+    origin, to_params, to_free = _coordinates(model, params)
+
+    def there_and_back(free: Array) -> tuple[Array, Array]:
+        return to_free(moved := to_params(free)), ravel_pytree(moved)[0]
+
+    projector, jacobian = jax.jacfwd(there_and_back)(origin)
+    marks = model.boundary(params, n_rows) if hasattr(model, "boundary") else jax.tree.map(jnp.isinf, params)
+    return projector, jacobian, ravel_pytree(marks)[0]
+
+
+def _free_directions(projector: np.ndarray, pinned: np.ndarray) -> np.ndarray:
+    """(directions, coordinates) A basis of the moves that leave the parameters on a boundary where they are."""
+    vectors, values, _ = np.linalg.svd(projector)
+    basis = np.eye(len(values)) if values.min(initial=1) > 1e-3 else vectors[:, values > 1e-3].T
+    lengths = np.linalg.norm(pinned, axis=1, keepdims=True)
+    if not lengths.any():
+        return basis
+    _, values, rest = np.linalg.svd(pinned / np.where(lengths > 0, lengths, 1) @ basis.T)
+    return rest[np.count_nonzero(values > 1e-6) :] @ basis
+
+
+def _plain(rows: Rows, frozen: Any, params: Params, basis: Array) -> tuple[Array, Any]:
+    model, rows = thaw(frozen), replace(rows, differentiated=True)
+    origin, to_params, _ = _coordinates(model, params)
+    slope = jax.grad(lambda free: local_sums(model, to_params(free), rows)[1])
+    columns = lax.map(lambda direction: jax.jvp(slope, (origin,), (direction,))[1], basis)
+    return -matmul(columns, basis.T), None
+
+
+def _prior_information(frozen: Any, params: Params, basis: Array) -> Array:
+    model = thaw(frozen)
+    origin, to_params, _ = _coordinates(model, params)
+    return -jax.hessian(lambda steps: log_prior(model, to_params(origin + matmul(steps, basis))))(0 * basis[:, 0])
+
+
+def _sandwich(rows: Rows, frozen: Any, params: Params, basis: Array) -> tuple[Array, Array]:
+    model = thaw(frozen)
+    origin, to_params, _ = _coordinates(model, params)
+
+    def scatter(chunk: Any, weights: Array) -> Array:
+        """The bound is Σ w ln p(x), so its slope in the weights is each row's log density."""
+
+        def log_probs(free: Array) -> Array:
+            own = Rows(chunk, weights, implementation="xla", differentiated=True)
+            return jax.grad(lambda w: local_sums(model, to_params(free), replace(own, weights=w))[1])(weights)
+
+        scores = lax.map(lambda direction: jax.jvp(log_probs, (origin,), (direction,))[1], basis)
+        return matmul(scores * weights, scores.T)
+
+    chunks = replace(rows, chunk_size=len(rows) if getattr(model, "sequential", False) else _SCORED_ROWS)
+    return _plain(rows, frozen, params, basis)[0], chunks.sum(scatter, 1)
+
+
+def _errors(jacobian: np.ndarray, information: np.ndarray, scatter: np.ndarray | None) -> np.ndarray:
+    scale = 1 / np.sqrt(np.maximum(np.abs(information.diagonal()), 1e-300))
+    values, vectors = np.linalg.eigh(scale[:, None] * (information + information.T) / 2 * scale)
+    if values.min(initial=0) < _SADDLE:
+        raise ValueError("These parameters are not a maximum of the likelihood of this data. Fit until it converges.")
+    known, directions = values > _FLAT, scale[:, None] * vectors
+    moves = jacobian @ directions
+    if scatter is None:
+        variances = np.square(moves[:, known]) @ (1 / values[known])
+    else:
+        influence = moves[:, known] / values[known] @ directions[:, known].T
+        variances = np.maximum((influence @ scatter * influence).sum(1), 0)
+    adrift = np.linalg.norm(moves[:, ~known], axis=1) > 1e-2 * np.linalg.norm(moves, axis=1)
+    return np.where(adrift, np.inf, np.sqrt(variances))

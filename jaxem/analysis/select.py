@@ -1,0 +1,227 @@
+"""Fits several models, and picks one by an information criterion or by held-out likelihood."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxem.data.convert import narrowed
+from jaxem.data.dataset import Dataset, Sequences, named
+from jaxem.data.rows import Rows
+from jaxem.engine.fit import fit
+from jaxem.engine.inputs import check_key, check_placement, explain, load, read, streams
+from jaxem.engine.model import Model, Params, freeze, is_exact, thaw
+from jaxem.engine.passes import local_sums
+from jaxem.engine.result import FitResult, Status
+from jaxem.engine.setup import set_up
+from jaxem.models.components import Components
+from jaxem.trees import Static
+
+_CRITERIA = ("bic", "aic", "icl", "heldout")
+_HELD_OUT_SHARE = 0.2
+_ELIGIBLE = (Status.CONVERGED, Status.MAX_ITER, Status.EMPTY_COMPONENT)
+
+
+class Candidate(NamedTuple):
+    """One row of the table. A lower `score` is better: for held-out data it is −2 times the log-likelihood."""
+
+    name: str
+    size: int | None
+    score: float
+    log_likelihood: float
+    n_parameters: int
+    status: str
+    floored: int
+    chosen: bool
+
+
+class Table(list[Candidate]):
+    """A row for each model, in their order. `pandas.DataFrame(table)` gives a frame."""
+
+    def __repr__(self) -> str:
+        width = max(len(row.name) for row in self)
+        lines = [f"  {'name':{width}}  size {'score':>14} {'log_likelihood':>15}  n_parameters  floored  status"]
+        for name, size, score, total, count, status, floored, chosen in self:
+            numbers = f"{size or '':>4} {score:14.2f} {total:15.2f}  {count:12}  {floored:7}"
+            lines.append(f"{'*' if chosen else ' '} {name:{width}}  {numbers}  {status}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, repr=False)
+class Selection:
+    """The chosen `model` with its `result`, and the `table` and `results` of all."""
+
+    model: Any
+    result: FitResult
+    table: Table
+    results: list[FitResult]
+    criterion: str
+
+    def __repr__(self) -> str:
+        return f"Selection by {self.criterion}\n{self.table}"
+
+
+def select(
+    models: Iterable[Any],
+    data: Any,
+    *,
+    key: Array,
+    criterion: str = "bic",
+    sample_weight: Any = None,
+    validation: Any = None,
+    **options: Any,
+) -> Selection:
+    """Fits each model, and chooses the one with the lowest score. A fit that collapsed or failed is never chosen.
+
+    Mixtures or HMMs that differ only in their number of components share one compilation.
+
+    Args:
+        models: Any models of the same data that have `n_parameters`.
+        data: As for `fit`.
+        key: For the starts, and for the split of held-out rows.
+        criterion: "bic", "aic", "icl" or "heldout".
+        sample_weight: As for `fit`. Weights count as rows, but those that average below one are scaled up to that.
+        validation: The data for "heldout". By default a random fifth of the rows or sequences is held out, and the
+            chosen model is then fitted again to all.
+        **options: The other arguments of `fit`.
+
+    Example:
+        >>> import jax, jaxem, numpy as np
+        >>> x = np.random.default_rng(0).normal(np.repeat([0, 5], 100))
+        >>> models = [jaxem.Mixture(jaxem.Gaussian("diag"), k) for k in (1, 2, 3)]
+        >>> jaxem.select(models, x, key=jax.random.key(0)).model.n_components
+        2
+    """
+    models, key = list(models), check_key(key, "select")
+    _check(models, criterion, validation)
+    if not streams(models[0], data, key):
+        data, sample_weight = _in_memory(models[0], data, sample_weight), None
+    train, splits = (data, sample_weight), criterion == "heldout" and validation is None
+    test = train if validation is None else (validation, None)
+    if splits:
+        train, test = _split(data, key)
+    placement = check_placement(options.get("mesh"), options.get("chunk_size"), options.get("implementation", "auto"))
+    loaded = load(models[0], test[0], test[1], placement, key)
+    source = loaded.source.resident()
+
+    rows, results, padded = [], [], _padded(models)
+    for index, (model, wide) in enumerate(zip(models, padded, strict=True)):
+        with named(f"Model {index}"):
+            result = fit(wide, train[0], key=key, sample_weight=train[1], **options)
+        floored = 0 if result.health is None else int(np.sum(result.health.floored))
+        setup = set_up(source, freeze(wide))
+        total = float(result.log_likelihood)
+        if criterion in ("icl", "heldout") or floored:
+            total = float(source.total(_total, setup.frozen, result.params, Static(criterion == "icl")))
+        if math.isnan(total):
+            explain(model, loaded.parts)
+        results.append(result := _unpadded(wide, result))
+        count, status = model.n_parameters(result.params), Status(int(result.status))
+        penalty = {"aic": 2, "heldout": 0}.get(criterion, math.log(float(setup.totals.weight)))
+        score = count * penalty - 2 * total
+        rows.append(Candidate(*_label(model), score, float(result.log_likelihood), count, status.name, floored, False))
+
+    eligible = [index for index, row in enumerate(rows) if Status[row.status] in _ELIGIBLE and math.isfinite(row.score)]
+    if not eligible:
+        raise ValueError(f"Every fit collapsed or failed, so none can be chosen. Add simpler models.\n{Table(rows)}")
+    best = min(eligible, key=lambda index: rows[index].score)
+    rows[best] = rows[best]._replace(chosen=True)
+    # With weights, as the split had, the last fit compiles nothing.
+    result = (
+        _unpadded(padded[best], fit(padded[best], data.weighted(), key=key, **options)) if splits else results[best]
+    )
+    return Selection(models[best], result, Table(rows), results, criterion)
+
+
+def _check(models: list, criterion: str, validation: Any) -> None:
+    if criterion not in _CRITERIA:
+        raise ValueError(f"criterion must be one of {_CRITERIA}, not {criterion!r}.")
+    if validation is not None and criterion != "heldout":
+        raise ValueError('validation is only for criterion="heldout".')
+    if not models:
+        raise ValueError("select needs at least one model.")
+    for model in models:
+        name = type(model).__name__
+        if not hasattr(model, "n_parameters"):
+            raise TypeError(f"select needs a method n_parameters(params), which {name} lacks.")
+        if not is_exact(model):
+            raise TypeError(f"A {name} gives a bound and not a likelihood. Compare result.lower_bound instead.")
+        if criterion == "icl" and not hasattr(model, "complete_log_likelihood"):
+            raise TypeError(f"ICL needs a Mixture or an HMM, not a {name}.")
+        if getattr(model, "sequential", False) != getattr(models[0], "sequential", False):
+            raise TypeError("HMMs read their data as sequences. To compare one with a mixture, call select for each.")
+
+
+def _in_memory(model: Model, data: Any, sample_weight: Any) -> Dataset:
+    dataset = narrowed(read(model, data, sample_weight))
+    if dataset.weights is not None:
+        weights = np.asarray(dataset.weights)
+        if 0 < (mean := weights.sum(dtype=float) / max(np.count_nonzero(weights), 1)) < 1:
+            return dataset._replace(weights=(weights / mean).astype(weights.dtype))
+    return dataset
+
+
+def _split(dataset: Any, key: Array) -> list[tuple[Dataset, None]]:
+    """Two sets of weights on the same rows. A whole number of repeats is split as those rows would be."""
+    if not isinstance(dataset, Dataset):
+        raise ValueError("Data that is out of core is not split. Give the held-out rows as validation.")
+    rng, weights = np.random.default_rng(jax.random.key_data(key).tolist()), np.asarray(dataset.weighted().weights)
+    first = dataset.data.first if isinstance(dataset.data, Sequences) else np.ones(len(weights), bool)
+    if isinstance(dataset.data, Sequences) or (weights % 1).any() or weights.min() < 0:
+        held = weights * (rng.permutation(first.sum()) < round(_HELD_OUT_SHARE * first.sum()))[np.cumsum(first) - 1]
+    else:
+        held = rng.binomial(weights.astype(np.int64), _HELD_OUT_SHARE).astype(weights.dtype)
+    if not held.any():
+        raise ValueError("There are too few rows or sequences to hold some out. Give validation.")
+    return [(dataset._replace(weights=part), None) for part in (weights - held, held)]
+
+
+def _padded(models: list) -> list:
+    """Each model with as many components as the largest that is like it, of which it uses its own number."""
+
+    def kind(model: Any) -> Any:
+        return jax.tree.structure(freeze(model.resized(1))) if isinstance(model, Components) and model.can_pad else None
+
+    kinds = [kind(model) or index for index, model in enumerate(models)]
+    return [
+        model.padded(max(other.size for other, same in zip(models, kinds, strict=True) if same == own))
+        if isinstance(model, Components)
+        else model
+        for model, own in zip(models, kinds, strict=True)
+    ]
+
+
+def _unpadded(wide: Any, result: FitResult) -> FitResult:
+    if not isinstance(wide, Components) or wide.size == wide.n_active:
+        return result
+    result, used = jax.device_get(result), np.arange(wide.n_active)
+    health: Any = result.health
+    return jax.device_put(replace(result, params=wide.take(result.params, used), health=health.take(used)))
+
+
+def _total(rows: Rows, frozen: Any, params: Params, complete: Static) -> Array:
+    """The log-likelihood, or that of the rows with their most probable labels."""
+    model = thaw(frozen)
+    if isinstance(model, Components):
+        params = model.widened(params)
+    return model.complete_log_likelihood(params, rows) if complete.value else local_sums(model, params, rows)[1]
+
+
+def _label(model: Any) -> tuple[str, int | None]:
+    """What a model's kind is called, and its size."""
+    own = getattr(model, "family", model)
+    words = [
+        type(model).__name__,
+        type(own).__name__ * (own is not model),
+        getattr(own, "covariance", ""),
+        getattr(own, "noise", ""),
+    ]
+    if isinstance(model, Components):
+        words += [f"{own.n_factors} factors" if hasattr(own, "n_factors") else "", "with a prior" * bool(model.prior)]
+    return " ".join(filter(None, words)), model.size if isinstance(model, Components) else getattr(
+        model, "n_factors", None
+    )

@@ -1,0 +1,265 @@
+"""What both estimators share: scikit-learn's conventions on one side, and the engine on the other."""
+
+import copy
+import warnings
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxem.data.checks import check_weights
+from jaxem.data.convert import as_arrays
+from jaxem.data.dataset import Dataset, rounded_up
+from jaxem.engine.fit import Starts, fit
+from jaxem.engine.online import OnlineEM
+from jaxem.engine.result import FitResult, Status
+from jaxem.engine.stopping import Change
+from jaxem.families.gaussian import Gaussian
+from jaxem.kernels.linalg import diagonal, with_diagonal
+from jaxem.models.finite import FiniteLatent
+from jaxem.trees import per_row
+
+# Up to this many rows, data is padded to one of a few lengths. The folds of a search then share one compilation.
+_PADDED_ROWS, _SHORTEST = 1 << 17, 256
+# A converted fit does not say how many rows it saw. It counts as this many batches.
+_CONVERTED_BATCHES = 10
+_INITS = ("weights", "means", "precisions")
+# These take None here, for the engine's own choice.
+_OPTIONAL = ("tol", "reg_covar", "init_params")
+
+
+def allowing_none(constraints: dict[str, Any]) -> dict[str, Any]:
+    return constraints | {name: [*constraints[name], None] for name in _OPTIONAL}
+
+
+class Estimator(BaseEstimator, ABC):
+    """It comes before the scikit-learn class, whose `sample`, `bic` and `aic` it keeps."""
+
+    _theirs: ClassVar[Any]
+    means_: Any
+    weights_: Any
+    lower_bound_: float
+    n_iter_: int
+
+    def _keep(self, arguments: dict[str, Any]) -> None:
+        for name in self._get_param_names():
+            setattr(self, name, arguments[name])
+
+    @abstractmethod
+    def _model(self, family: Gaussian, fitted: bool) -> Any:
+        """The engine's model. Once `fitted`, it has any prior that was measured on the data."""
+
+    @abstractmethod
+    def _params_of(self, fitted: Any) -> Any:
+        """The engine's parameters, from the attributes of this estimator or of scikit-learn's."""
+
+    @abstractmethod
+    def _store(self, params: Any) -> None: ...
+
+    @abstractmethod
+    def _statistics(self) -> Any:
+        """The statistics per row from which an M step gives the fitted parameters."""
+
+    @abstractmethod
+    def _bound_unit(self, weight: float) -> float:
+        """What scikit-learn divides the bound by."""
+
+    def _measure(self, model: Any, dataset: Dataset) -> Any:
+        """Keeps what the model takes from the data, and returns the model with it."""
+        return model
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fits the mixture. NaN is a missing value, and a row of weight w counts as w rows."""
+        self._validate_params()
+        warm = self.warm_start and hasattr(self, "converged_")
+        before = dict(vars(self))
+        try:
+            X = self._validated(X, reset=True, ensure_min_samples=2)
+            if len(X) < self.n_components:
+                raise ValueError(
+                    f"Expected n_samples >= n_components but got n_components = {self.n_components}, "
+                    f"n_samples = {len(X)}"
+                )
+            with jax.enable_x64(X.dtype == np.float64):
+                result = self._run(X, sample_weight, warm)
+        except BaseException:  # A fit that fails leaves the earlier one whole.
+            self.__dict__ = before
+            raise
+        if not self.converged_ and self.max_iter > 0:
+            warnings.warn(
+                "Best performing initialization did not converge. Try different init parameters, or increase "
+                "max_iter, tol, or check for degenerate data.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        elif result.status in (Status.COLLAPSED, Status.EMPTY_COMPONENT) and self.reg_covar is None:
+            warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        return self.fit(X, y, sample_weight).predict(X)
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """A step of online EM on a batch of rows in random order. The first call is a whole `fit`."""
+        if not hasattr(self, "converged_"):
+            return self.fit(X, y, sample_weight)
+        self._validate_params()
+        X = self._validated(X, reset=False)
+        with jax.enable_x64(np.result_type(X, self.means_) == np.float64):
+            dataset, em = self._dataset(X, sample_weight), OnlineEM(self._model(self._family(X), fitted=True))
+            check_weights(dataset.weights)
+            weight = float(dataset.weighted().weights.sum(dtype=float))
+            seen = getattr(self, "n_samples_seen_", _CONVERTED_BATCHES * weight)
+            state = em.init(self._params_of(self), dataset)
+            bound = np.nan_to_num(self.lower_bound_, neginf=0) * self._bound_unit(seen) / seen
+            known = self._statistics(), bound, max(seen // weight, 1), seen
+            typed = jax.tree.map(lambda old, new: np.asarray(new, old.dtype), state[1:-1], known)
+            state = jax.device_get(em.update(state._make((state.params, *typed, state.frozen)), dataset))
+        self._store(state.params)
+        self.n_samples_seen_, self.n_iter_ = seen + weight, self.n_iter_ + 1
+        self.lower_bound_ = float(state.bound) * (seen + weight) / self._bound_unit(seen + weight)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """(N,) The most probable component of each row."""
+        return self._scored(FiniteLatent.predict, X).astype(np.intp, copy=False)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """(N, K) The probability of each component, given each row."""
+        return self._scored(FiniteLatent.posterior, X)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """(N,) The log-likelihood of each row."""
+        return self._scored(FiniteLatent.log_prob, X)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The mean log-likelihood of the rows."""
+        scores = self.score_samples(X).astype(float)
+        check_weights(weights := as_arrays(scores, sample_weight).weighted().weights)
+        return float(np.average(np.where(weights > 0, scores, 0), weights=weights))
+
+    def to_jaxem(self) -> tuple[Any, Any]:
+        """The fitted `(model, params)`, for jaxem's own functions."""
+        check_is_fitted(self)
+        return self._model(self._family(), fitted=True), self._params_of(self)
+
+    def to_sklearn(self) -> Any:
+        """A fitted estimator of scikit-learn's own class."""
+        check_is_fitted(self)
+        given = {name: value for name, value in self.get_params().items() if value is not None}
+        return _with_fit_of(self._theirs(**given), self)
+
+    @classmethod
+    def from_sklearn(cls, estimator: Any) -> Self:
+        """One of scikit-learn's fitted estimators, with all its settings."""
+        if not isinstance(estimator, cls._theirs):
+            raise TypeError(f"This needs a fitted {cls._theirs.__name__}, not a {type(estimator).__name__}.")
+        check_is_fitted(estimator)
+        return _with_fit_of(cls(**estimator.get_params()), estimator)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()  # type: ignore[misc]
+        tags.input_tags.allow_nan, tags.array_api_support = True, False
+        return tags
+
+    def _run(self, X: np.ndarray, sample_weight: Any, warm: bool) -> FitResult:
+        dataset, rng = self._dataset(X, sample_weight), check_random_state(self.random_state)
+        check_weights(dataset.weights)
+        model = self._measure(self._model(self._family(X), fitted=False), dataset)
+        weight = float(dataset.weighted().weights.sum(dtype=float))
+        options: dict[str, Any] = {"n_init": self.n_init, "max_iter": self.max_iter, "progress": self.verbose > 0}
+        if self.tol is not None:
+            options |= {"tol": Change(self.tol * self._bound_unit(weight) / weight), "race": None}
+        if warm:
+            options["init"] = self._params_of(self)
+        elif self.init_params is not None or any(getattr(self, f"{n}_init", None) is not None for n in _INITS):
+            options["init"] = Starts([self._their_start(dataset, rng) for _ in range(self.n_init)])
+        else:
+            options["key"] = jax.random.key(rng.randint(2**31))
+        result = jax.device_get(fit(model, dataset, **options))
+        if result.status >= Status.BOUND_DECREASED:
+            raise ValueError(
+                "Fitting the mixture model failed because some components have ill-defined empirical covariance. "
+                f"Leave reg_covar as None, or decrease the number of components. {result.message}"
+            )
+        self._store(result.params)
+        n_passes = int(result.n_iter)
+        self.n_samples_seen_, unit = weight, self._bound_unit(weight)
+        self.n_iter_, self.converged_ = n_passes, bool(result.status == Status.CONVERGED or n_passes < self.max_iter)
+        if self.tol is not None:
+            # The engine's last pass only scores the result, and is not an iteration.
+            small = np.flatnonzero(np.abs(np.diff(result.history)) < np.asarray(options["tol"].size, X.dtype) * weight)
+            self.converged_ = self.converged_ or len(small) > 0
+            self.n_iter_ = int(small[0]) + 2 if len(small) else n_passes - self.converged_
+        self.lower_bound_ = float(result.lower_bound) / unit
+        self.lower_bounds_ = (result.history[: self.n_iter_].astype(float) / unit).tolist()
+        return result
+
+    def _their_start(self, dataset: Dataset, rng: np.random.RandomState) -> Any:
+        """scikit-learn's own start. It takes neither weights nor NaN, so it gets rows resampled and filled in."""
+        X, weights = dataset.data, dataset.weighted().weights.astype(float)
+        X, weights = X[weights > 0], weights[weights > 0]
+        if np.ptp(weights) > 0:
+            ends = np.cumsum(weights)
+            count = int(np.clip(ends[-1], len(X), max(len(X), _PADDED_ROWS)))
+            X = X[np.searchsorted(ends, (np.arange(count) + 0.5) / count * ends[-1])]
+        X = np.where(np.isnan(X), np.nanmean(X, axis=0), X) if np.isnan(X.min()) else X
+        given = {name: value for name, value in self.get_params().items() if value is not None}
+        usual = {"reg_covar": 1e-6 * float(X.var(0, dtype=float).max() or 1)}
+        once = {"max_iter": 0, "n_init": 1, "random_state": rng, "warm_start": False, "verbose": 0}
+        return self._params_of(self._theirs(**usual | given | once).fit(X))
+
+    def _validated(self, X: Any, **options: Any) -> np.ndarray:
+        return validate_data(self, X, dtype=[np.float64, np.float32], ensure_all_finite=False, **options)
+
+    def _family(self, X: np.ndarray | None = None) -> Gaussian:
+        reg_covar = None if self.reg_covar is None else float(self.reg_covar)
+        return Gaussian(self.covariance_type, reg_covar=reg_covar, missing=X is not None and bool(np.isnan(X.min())))
+
+    def _dataset(self, X: np.ndarray, sample_weight: Any = None) -> Dataset:
+        dataset = as_arrays(X, sample_weight, table=True)
+        names = getattr(self, "feature_names_in_", None)
+        dataset = dataset._replace(columns=None if names is None else tuple(names))
+        return dataset if len(X) > _PADDED_ROWS else dataset.padded(max(rounded_up(len(X), 4), _SHORTEST))
+
+    def _scored(self, method: Any, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = self._validated(X, reset=False)
+        with jax.enable_x64(np.result_type(X, self.means_) == np.float64):
+            scores = method(self._model(self._family(X), fitted=True), self._params_of(self), self._dataset(X))
+            return np.array(np.asarray(scores)[: len(X)])
+
+    def _scatter(self, counts: Any, mass: Any) -> Any:
+        """The covariances times `counts`, as a stack, without what `reg_covar` added for `mass` rows."""
+        structure = self._family().structure
+        stack = structure.stack(jnp.asarray(self.covariances_), self.n_features_in_)
+        stack = per_row(structure.over_components(counts), stack) * stack
+        return with_diagonal(stack, diagonal(stack) - (self.reg_covar or 0) * structure.over_components(mass)[:, None])
+
+    def _fitted_as(self, model: Any, params: Any) -> Self:
+        with jax.enable_x64(np.asarray(params[0]).dtype == np.float64):
+            self._store(jax.device_get(model.check_params(params)))
+        self.n_features_in_, self.converged_, self.n_iter_ = self.means_.shape[1], True, 0
+        self.lower_bound_, self.lower_bounds_ = np.nan, []
+        return self
+
+    def _store_normal(self, means: Any, covariances: Any) -> None:
+        self.means_, self.covariances_ = np.array(means), np.array(covariances)
+        if self.covariance_type in ("full", "tied"):
+            roots = np.linalg.cholesky(self.covariances_.astype(float))
+            factors = np.tril(np.linalg.inv(roots)).mT
+            precisions = factors @ factors.mT
+        else:
+            factors, precisions = self.covariances_**-0.5, 1 / self.covariances_
+        self.precisions_cholesky_, self.precisions_ = (a.astype(self.means_.dtype) for a in (factors, precisions))
+
+
+def _with_fit_of(target: Any, source: Any) -> Any:
+    vars(target).update({name: copy.deepcopy(value) for name, value in vars(source).items() if name.endswith("_")})
+    return target

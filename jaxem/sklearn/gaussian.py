@@ -1,0 +1,74 @@
+"""The maximum-likelihood estimator."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn import mixture
+
+from jaxem.families.gaussian import Gaussian, GaussianParams, GaussianStats
+from jaxem.models.mixture import Mixture, MixtureParams, MixtureStats
+from jaxem.sklearn.base import Estimator, allowing_none
+
+
+class GaussianMixture(Estimator, mixture.GaussianMixture):
+    """`sklearn.mixture.GaussianMixture`, with sample weights, missing values and `partial_fit`.
+
+    A value that you give means what it does there. With `tol`, `reg_covar` and `init_params` left as None, it uses
+    jaxem's stopping rule with acceleration, its automatic floor, and its mix of starts.
+
+    Example:
+        >>> from jaxem.sklearn import GaussianMixture
+        >>> estimator = GaussianMixture(2, random_state=0).fit([[0], [1], [2], [20], [21], [22]])
+        >>> sorted(estimator.means_.ravel().round(3).tolist())
+        [1.0, 21.0]
+    """
+
+    _theirs: ClassVar[Any] = mixture.GaussianMixture
+    _parameter_constraints: ClassVar[dict] = allowing_none(mixture.GaussianMixture._parameter_constraints)
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        *,
+        covariance_type: str = "full",
+        tol: float | None = None,
+        reg_covar: float | None = None,
+        max_iter: int = 1000,
+        n_init: int = 4,
+        init_params: str | None = None,
+        weights_init: Any = None,
+        means_init: Any = None,
+        precisions_init: Any = None,
+        random_state: Any = None,
+        warm_start: bool = False,
+        verbose: int = 0,
+        verbose_interval: int = 10,
+    ) -> None:
+        self._keep(locals())
+
+    @classmethod
+    def from_jaxem(cls, model: Mixture, params: MixtureParams) -> Self:
+        """A fitted estimator from a mixture of Gaussians."""
+        if not isinstance(model, Mixture) or not isinstance(model.family, Gaussian):
+            raise TypeError(f"This needs a Mixture of Gaussians, not {model!r}.")
+        estimator = cls(
+            model.n_components, covariance_type=model.family.structure.name, reg_covar=model.family.reg_covar
+        )
+        return estimator._fitted_as(model, params)
+
+    def _model(self, family: Gaussian, fitted: bool) -> Mixture:
+        return Mixture(family, self.n_components)
+
+    def _params_of(self, fitted: Any) -> MixtureParams:
+        return MixtureParams(fitted.weights_, GaussianParams(fitted.means_, fitted.covariances_))
+
+    def _store(self, params: MixtureParams) -> None:
+        self.weights_ = np.array(params.weights)
+        self._store_normal(*params.components)
+
+    def _statistics(self) -> MixtureStats:
+        second = self._scatter(self.weights_, self.weights_)
+        return MixtureStats(self.weights_, GaussianStats(0 * self.means_, second))
+
+    def _bound_unit(self, weight: float) -> float:
+        return weight

@@ -1,0 +1,111 @@
+import jax
+import numpy as np
+import pytest
+from scipy import differentiate, stats
+
+import jaxem
+from tests.support import KEY, LINKAGE_COUNTS, LINKAGE_THETA, Linkage, mixture, stream_of
+
+slow = pytest.mark.slow
+MODEL = mixture("diag", 2)
+TRUTH = jaxem.MixtureParams(
+    np.array([0.6, 0.4]), jaxem.GaussianParams(np.array([[0.0], [3.5]]), np.array([[1.0], [0.5]]))
+)
+
+
+def draw(seed, n=500):
+    rng = np.random.default_rng(seed)
+    return np.where(rng.random(n) < 0.6, rng.normal(0, 1, n), rng.normal(3.5, 0.5**0.5, n)).astype(np.float32)
+
+
+def free(params):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)])[1:].astype(float)
+
+
+def log_probs(theta, x):
+    """`theta` is (5, ...): the second weight, the means and the variances."""
+    share, *rest = theta[..., None]
+    return np.log(
+        (1 - share) * stats.norm.pdf(x, rest[0], rest[2] ** 0.5) + share * stats.norm.pdf(x, rest[1], rest[3] ** 0.5)
+    )
+
+
+def test_both_kinds_of_error_equal_numerical_derivatives():
+    x = draw(0) + np.float32(0.02) * draw(0) ** 3
+    params = jaxem.fit(MODEL, x, init=TRUTH).params
+    theta, steps = free(params), {"initial_step": 0.01, "maxiter": 2}
+    covariance = np.linalg.inv(-differentiate.hessian(lambda t: log_probs(t, x).sum(-1), theta, **steps).ddf)
+    scores = differentiate.jacobian(lambda t: np.moveaxis(log_probs(t, x), -1, 0), theta, **steps).df
+    np.testing.assert_allclose(free(jaxem.standard_errors(MODEL, params, x)), covariance.diagonal() ** 0.5, rtol=1e-3)
+    robust = jaxem.standard_errors(MODEL, params, stream_of(x, sizes=(9,)), sandwich=True)
+    np.testing.assert_allclose(free(robust), (covariance @ scores.T @ scores @ covariance).diagonal() ** 0.5, rtol=1e-3)
+
+
+def test_a_model_of_the_users_gets_the_published_error():
+    error = jaxem.standard_errors(Linkage(), LINKAGE_THETA, np.arange(4), LINKAGE_COUNTS)
+    assert error == pytest.approx(377.5169**-0.5, 1e-4)
+
+
+@slow
+def test_intervals_cover_the_truth_as_often_as_they_should():
+    covered = []
+    for seed in range(300):
+        params = jaxem.fit(MODEL, x := draw(seed), init=TRUTH).params
+        covered.append(np.abs(free(params) - free(TRUTH)) < 1.96 * free(jaxem.standard_errors(MODEL, params, x)))
+    np.testing.assert_allclose(np.mean(covered, 0), 0.95, atol=0.04)
+
+
+@slow
+def test_a_full_matrix_fixed_means_and_a_saddle():
+    x = np.random.default_rng(0).multivariate_normal([1e3, 0], [[4, 1e-3], [1e-3, 1e-6]], 400)
+    model = jaxem.Mixture(jaxem.Gaussian(), 1, fixed="means")
+    sigma = np.cov(x.T, ddof=0)
+    errors = jaxem.standard_errors(model, jaxem.MixtureParams([1], jaxem.GaussianParams([x.mean(0)], [sigma])), x)
+    np.testing.assert_allclose(
+        errors.components.covariances[0], np.sqrt((sigma**2 + np.outer(*[sigma.diagonal()] * 2)) / 400), rtol=1e-4
+    )
+    assert not errors.components.means.any() and not errors.weights.any()
+    with pytest.raises(ValueError, match="not a maximum"):
+        jaxem.standard_errors(
+            MODEL, TRUTH._replace(components=jaxem.GaussianParams([[1.4], [1.5]], [[30], [30]])), draw(0)
+        )
+
+
+@slow
+@pytest.mark.parametrize("name", ["carcinoma_lca_k3", "earthquakes_hmm_k3", "holzinger_swineford_factor_q3"])
+def test_only_a_parameter_on_a_boundary_has_no_error(reference, name):
+    model = {
+        "c": jaxem.Mixture(jaxem.Bernoulli(), 3),
+        "e": jaxem.HMM(jaxem.Poisson(), 3),
+        "h": jaxem.FactorAnalysis(3),
+    }[name[0]]
+    data = reference(name)[1]
+    params = jaxem.fit(model, data, key=KEY, n_init=64).params
+    errors = jaxem.standard_errors(model, params, data)
+    for value, error in zip(*map(jax.tree.leaves, (params, errors)), strict=True):
+        at_an_end = (np.abs(value) < 1e-4) | (np.abs(value - 1) < 1e-4)
+        assert (np.isnan(error) == at_an_end).all()
+        assert ((error > 0) & (error < 3))[~at_an_end].all()
+
+
+def test_the_bootstrap_has_the_same_spread_and_keeps_the_labels():
+    x = draw(0)
+    params = jaxem.fit(MODEL, x, init=TRUTH).params
+    results = jaxem.bootstrap(MODEL, params, x, key=KEY, n_resamples=300)
+    assert results.converged.shape == (300,) and results.converged.all()
+    spread = free(jax.tree.map(lambda leaf: leaf.std(0), results.params))
+    np.testing.assert_allclose(spread, free(jaxem.standard_errors(MODEL, params, x)), rtol=0.25)
+    swapped = jax.tree.map(lambda leaf: leaf[::-1], params)
+    assert MODEL.matching(swapped, params, x).tolist() == [1, 0]
+
+
+@slow
+def test_the_likelihood_ratio_test_has_its_level_and_finds_a_second_component():
+    models, rng = [jaxem.Mixture(jaxem.Poisson(), k) for k in (1, 2)], np.random.default_rng(0)
+
+    def p_value(counts, seed):
+        return jaxem.likelihood_ratio_test(*models, counts, key=jax.random.key(seed), n_resamples=19, n_init=2).p_value
+
+    assert p_value(rng.poisson(np.repeat([3, 8], 50)), 0) == 0.05
+    under_null = np.array([p_value(rng.poisson(5, 100), seed) for seed in range(100)])
+    assert 0.1 < np.mean(under_null <= 0.2) < 0.32

@@ -1,0 +1,64 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import jaxem
+from jaxem.analysis.select import Candidate
+from tests.families.cases import CASES
+from tests.support import KEY, blobs, mixture, start_near, stream_of
+
+X, _, CENTRES = blobs()
+FRAME, MODEL, PARAMS = pd.DataFrame(X, columns=["a", "b", "c"]), mixture(), start_near(CENTRES, variance=4.0)
+
+
+@pytest.fixture
+def ax():
+    plt.switch_backend("agg")
+    yield plt.subplots()[1]
+    plt.gcf().canvas.draw()
+    plt.close("all")
+
+
+def test_every_restart_has_a_curve(ax):
+    result = jaxem.fit(MODEL, X, key=KEY)
+    assert jaxem.plot.bound(result, ax=ax) is ax
+    assert [np.isfinite(line.get_ydata()).sum() for line in ax.lines] == [*result.restarts.n_iter, result.n_iter]
+
+
+def test_ellipses_lie_at_one_and_two_deviations_over_thinned_rows(ax):
+    jaxem.plot.components(MODEL, PARAMS, pd.concat([FRAME] * 20), columns=("c", 0), ax=ax)
+    assert (ax.get_xlabel(), ax.get_ylabel(), len(ax.collections[0].get_offsets())) == ("c", "a", 5000)
+    np.testing.assert_allclose(
+        np.hypot(*(ax.lines[1].get_xydata() - PARAMS.components.means[0, [2, 0]]).T), 4, rtol=1e-5
+    )
+    with pytest.raises(ValueError, match="no column 'd'"):
+        jaxem.plot.components(MODEL, PARAMS, FRAME, columns=("a", "d"))
+
+
+def test_densities_are_marginal_and_counts_get_probabilities(ax):
+    grid, curve = jaxem.plot.density(MODEL, PARAMS, stream_of(X), column=1, ax=ax).lines[0].get_data()
+    np.testing.assert_allclose(
+        curve, stats.norm.pdf(grid[:, None], PARAMS.components.means[:, 1], 2).mean(1), rtol=1e-4
+    )
+    case = CASES["poisson"]
+    grid, curve = jaxem.plot.density(jaxem.Mixture(case.family, 2), case.params, [[0, 1], [5, 2]]).lines[0].get_data()
+    np.testing.assert_allclose(curve, stats.poisson.pmf(np.arange(6)[:, None], [0, 9]) @ case.params.weights, rtol=1e-4)
+
+
+def test_the_selection_marks_its_choice_and_a_collapse(ax):
+    rows = [
+        ("a", 1, 9.0, 0, 1, "CONVERGED", 0, False),
+        ("a", 2, 5.0, 0, 1, "CONVERGED", 0, True),
+        ("a", 3, -99.0, 0, 1, "COLLAPSED", 1, False),
+    ]
+    jaxem.plot.selection(jaxem.Selection(None, None, [Candidate(*row) for row in rows], [], "bic"), ax=ax)
+    np.testing.assert_equal(ax.lines[0].get_ydata(), [9, 5, np.nan])
+    assert ax.lines[1].get_xdata() == [3] and ax.lines[2].get_xydata().tolist() == [[2, 5]]
+
+
+def test_bands_follow_the_path(ax):
+    params = jaxem.HMMParams([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], jaxem.PoissonParams([[1.0], [9.0]]))
+    jaxem.plot.states(jaxem.HMM(jaxem.Poisson(), 2), params, pd.DataFrame({"n": [0, 1, 0, 9, 8]}), ax=ax)
+    assert [len(band.get_paths()) for band in ax.collections] == [3, 2] and ax.get_ylabel() == "n"
