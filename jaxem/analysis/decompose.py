@@ -36,7 +36,7 @@ def decompose(model: FiniteLatent, params: Params, data: Any, q: Any, sample_wei
         q: (N, K) Any distribution over each row's latent value.
         sample_weight: (N,) As for `fit`.
 
-    Example:
+    Examples:
         >>> import jaxem
         >>> model = jaxem.Mixture(jaxem.Gaussian("spherical"), 2)
         >>> params = jaxem.MixtureParams([0.5, 0.5], jaxem.GaussianParams([[-1.0], [1.0]], [1.0, 1.0]))

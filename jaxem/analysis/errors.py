@@ -54,7 +54,7 @@ def standard_errors(
         sandwich: Whether to allow for a wrong model, with H⁻¹ (Σ g gᵀ) H⁻¹ from the score g of each row.
         mesh: As for `fit`.
 
-    Example:
+    Examples:
         >>> import jaxem
         >>> params = jaxem.MixtureParams([1.0], jaxem.PoissonParams([[4.0]]))
         >>> errors = jaxem.standard_errors(jaxem.Mixture(jaxem.Poisson(), 1), params, [2, 3, 5, 6])

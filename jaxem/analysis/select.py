@@ -89,7 +89,7 @@ def select(
             chosen model is then fitted again to all.
         **options: The other arguments of `fit`.
 
-    Example:
+    Examples:
         >>> import jax, jaxem, numpy as np
         >>> x = np.random.default_rng(0).normal(np.repeat([0, 5], 100))
         >>> models = [jaxem.Mixture(jaxem.Gaussian("diag"), k) for k in (1, 2, 3)]
@@ -115,7 +115,7 @@ def select(
         floored = 0 if result.health is None else int(np.sum(result.health.floored))
         setup = set_up(source, freeze(wide))
         total = float(result.log_likelihood)
-        if criterion in ("icl", "heldout") or floored:
+        if criterion in ("icl", "heldout") or floored or (result.health is not None and result.health.flat):
             total = float(source.total(_total, setup.frozen, result.params, Static(criterion == "icl")))
         if math.isnan(total):
             explain(model, loaded.parts)

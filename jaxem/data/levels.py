@@ -16,7 +16,7 @@ def encode(frame: Any, levels: Mapping[Any, Sequence] | None = None) -> tuple[np
         levels: The levels from an earlier call, to give new data the same columns and codes. By default they are a
             categorical column's own, or else the sorted values.
 
-    Example:
+    Examples:
         >>> import jaxem
         >>> codes, levels = jaxem.encode({"pet": ["dog", "cat", None]})
         >>> codes.ravel().tolist(), levels, jaxem.Categorical(levels).n_categories

@@ -27,7 +27,7 @@ class Stream:
             same rows, in any order.
         weighted: Whether each batch is a pair `(data, sample_weight)`.
 
-    Example:
+    Examples:
         >>> import jaxem
         >>> stream = jaxem.Stream(lambda: iter([[1.0, 2.0], [6.0]]))
         >>> model = jaxem.Mixture(jaxem.Gaussian("diag"), 1)

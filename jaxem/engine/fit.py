@@ -95,7 +95,7 @@ def fit(
         progress: Whether to show a bar with the bound and the restarts still running. Not inside `jit`.
         checkpoint: A file, or a `Checkpoint`, in which to keep the fit's state. The same call then resumes from it.
 
-    Example:
+    Examples:
         >>> import jax, jaxem
         >>> model = jaxem.Mixture(jaxem.Gaussian(), n_components=2)
         >>> result = jaxem.fit(model, [0.0, 1.0, 2.0, 20.0, 21.0, 22.0], key=jax.random.key(0))

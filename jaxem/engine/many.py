@@ -49,7 +49,7 @@ def fit_many(
         init: Starting parameters for all, or a function `key -> params`.
         **options: The other arguments of `fit`, such as `n_init`, `max_iter` and `tol`.
 
-    Example:
+    Examples:
         >>> import jax, jaxem
         >>> model = jaxem.Mixture(jaxem.Gaussian("diag"), 1)
         >>> results = jaxem.fit_many(model, [[1, 2, 3, 6], [7, 8, 9]], key=jax.random.key(0), n_init=1)

@@ -57,7 +57,7 @@ class OnlineEM:
             The first batch always counts in full.
         total_weight: The rows in the whole data set, against which a prior is weighed. By default, those seen so far.
 
-    Example:
+    Examples:
         >>> import jaxem
         >>> em = jaxem.OnlineEM(jaxem.Mixture(jaxem.Gaussian("diag"), 1), schedule=lambda step: 1 / (step + 1))
         >>> state = em.init(jaxem.MixtureParams([1.0], jaxem.GaussianParams([[0.0]], [[1.0]])), [0.0, 2.0])

@@ -54,7 +54,7 @@ def em_step(
     `key` is for a stochastic model, and the other arguments are those of `fit`. The bound includes any prior.
     Where bad values are traced and cannot raise, it is NaN.
 
-    Example:
+    Examples:
         >>> import jaxem
         >>> model = jaxem.Mixture(jaxem.Gaussian("diag"), 1)
         >>> start = jaxem.MixtureParams([1.0], jaxem.GaussianParams([[0.0]], [[1.0]]))

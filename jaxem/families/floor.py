@@ -35,8 +35,6 @@ CONSTANT_VARIANCE = 1e-6
 _RIDGE = 1e-4
 # But it widens no component's own variance by more than this share.
 MOST_RIDGE = 1e-2
-# With this share taken off its diagonal, a matrix that got the usual ridge is singular again.
-RIDGE_MARK = 1.1 * _RIDGE
 # From this share of the step squared on, a normal density adds up over the grid to within 0.3% of one.
 SMOOTH_SHARE = 1 / 3
 
@@ -146,11 +144,22 @@ def apply_floor(stack: Stack, floor: Floor) -> Stack:
         return variances
     threshold = singular_below(stack.dtype)
     sound = is_positive_definite(lax.stop_gradient(with_diagonal(stack, (1 - threshold) * variances)))
-    ridge = jnp.clip(_RIDGE * floor.total, 3 * threshold * variances, MOST_RIDGE * variances)
-    return with_diagonal(stack, variances + jnp.where(sound[:, None] | floor.constant, 0, ridge))
+    return with_diagonal(stack, variances + jnp.where(sound[:, None], 0, _ridge(variances, floor)))
 
 
-def null_directions(stack: Stack, least: Array | float) -> Int[Array, " components"]:
+def _ridge(variances: Array, floor: Floor) -> Array:
+    ridge = jnp.clip(_RIDGE * floor.total, 3 * singular_below(variances.dtype) * variances, MOST_RIDGE * variances)
+    return jnp.where(floor.constant, 0, ridge)
+
+
+def has_ridge(stack: Stack, floor: Floor) -> Bool[Array, " components"]:
+    """Whether each matrix would be singular without one."""
+    if stack.ndim == 2:
+        return jnp.zeros(len(stack), bool)
+    return ~is_positive_definite(with_diagonal(stack, diagonal(stack) - 1.5 * _ridge(diagonal(stack), floor)))
+
+
+def null_directions(stack: Stack, least: Array) -> Int[Array, " components"]:
     """In how many directions each unfloored covariance has no spread that the floor would leave alone."""
     variances = diagonal(stack)
     flat = variances <= least

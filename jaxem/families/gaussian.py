@@ -276,21 +276,22 @@ class Gaussian(BuiltIn):
 
     def boundary(self, params: GaussianParams, rows: PerComponent) -> GaussianParams:
         """A variance at the floor takes its covariances with it, and a ridge the whole matrix."""
-        stack = self.stack(params)
-        marks = diagonal(stack) < 2 * self._floor_at(params, rows / rows.sum()).least[: len(stack)]
+        marks, ridged = self._floored(params, rows / rows.sum())
         if self.structure.correlated:
-            ridged = floor.null_directions(with_diagonal(stack, (1 - floor.RIDGE_MARK) * diagonal(stack)), 0) > 0
-            marks = marks[:, :, None] | marks[:, None, :] | ridged[:, None, None]
+            marks = marks[:, :, None] | marks[:, None, :] | ridged[:, :, None]
         return GaussianParams(jnp.isinf(params.means), self.structure.unstack(marks))
 
     def widened(self, params: GaussianParams, weights: PerComponent) -> GaussianParams:
         if self.grid is None:
             return params
-        stack = self.stack(params)
-        limits, variances = self._floor_at(params, weights), diagonal(stack)
-        wide = self.structure.over_columns(jnp.maximum(floor.SMOOTH_SHARE * jnp.square(self.grid), variances))
-        stack = with_diagonal(stack, jnp.where(variances < 2 * limits.least[: len(stack)], wide, variances))
+        stack, extra = self.stack(params), self.structure.over_columns(floor.SMOOTH_SHARE * jnp.square(self.grid))
+        stack = with_diagonal(stack, diagonal(stack) + extra * jnp.logical_or(*self._floored(params, weights)))
         return params._replace(covariances=self.structure.unstack(stack))
+
+    def _floored(self, params: GaussianParams, weights: PerComponent) -> tuple[Array, Array]:
+        """Which variances (K, D) are at the floor, and which matrices (K, 1) have its ridge."""
+        stack, limits = self.stack(params), self._floor_at(params, weights)
+        return diagonal(stack) < 2 * limits.least[: len(stack)], floor.has_ridge(stack, limits)[:, None]
 
     def shapes(self, n_components: int, dims: int) -> tuple[tuple[int, ...], ...]:
         return (n_components, dims), self.structure.shape(n_components, dims)

@@ -31,7 +31,7 @@ class Product(Family):
         families: One for each group.
         columns: For each group, its columns' positions. Every column must be in exactly one group.
 
-    Example:
+    Examples:
         >>> import jaxem
         >>> jaxem.Product([jaxem.Gaussian("diag"), jaxem.Poisson()], [[0, 2], [1]]).columns
         ((0, 2), (1,))

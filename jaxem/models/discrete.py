@@ -32,7 +32,7 @@ class DiscreteLatent(FiniteLatent):
         optimizer: Any optax optimiser for the M step. The default, L-BFGS, needs no learning rate.
             It works in units of each parameter's natural scale, whatever the units of the data.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxem
         >>> def log_joint(means, x):
         ...     return jnp.log(0.5) + jax.scipy.stats.norm.logpdf(x, means)

@@ -42,7 +42,7 @@ class FactorAnalysis:
         noise: "diag", or "spherical" for probabilistic PCA.
         fixed: The names of fields that keep their values from `init`.
 
-    Example:
+    Examples:
         >>> import jaxem
         >>> params = jaxem.FactorAnalysisParams([0, 0], [[1.0], [1.0]], 2.0)
         >>> jaxem.FactorAnalysis(1, noise="spherical").transform(params, [[3.0, 5.0]]).round(3).tolist()

@@ -63,7 +63,7 @@ class HMM(Components):
         prior: A `Prior`. Its `weights` applies to the initial distribution and to each row of the transitions.
         fixed: The names of fields, such as "transition" or "means", that keep their values from `init`.
 
-    Example:
+    Examples:
         >>> import jaxem
         >>> model = jaxem.HMM(jaxem.Poisson(), n_states=2)
         >>> params = jaxem.HMMParams([1, 0], [[0.9, 0.1], [0.1, 0.9]], jaxem.PoissonParams([[1.0], [9.0]]))

@@ -58,7 +58,7 @@ class Mixture(Components, FiniteLatent):
         prior: A `Prior`, for a maximum a posteriori fit.
         fixed: The names of fields, such as "weights" or "means", that keep their values from `init`.
 
-    Example:
+    Examples:
         >>> import jaxem
         >>> model = jaxem.Mixture(jaxem.Gaussian("spherical"), n_components=2)
         >>> params = jaxem.MixtureParams([0.5, 0.5], jaxem.GaussianParams([[0.0], [4.0]], [1.0, 1.0]))

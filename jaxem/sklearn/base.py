@@ -120,7 +120,9 @@ class Estimator(BaseEstimator, ABC):
             bound = np.nan_to_num(self.lower_bound_, neginf=0) * self._bound_unit(seen) / seen
             known = self._statistics(), bound, max(seen // weight, 1), seen
             typed = jax.tree.map(lambda old, new: np.asarray(new, old.dtype), state[1:-1], known)
-            state = jax.device_get(em.update(state._make((state.params, *typed, state.frozen)), dataset))
+            state = jax.device_get(
+                em.update(state._replace(**dict(zip(state._fields[1:-1], typed, strict=True))), dataset)
+            )
         self._store(state.params)
         self.n_samples_seen_, self.n_iter_ = seen + weight, self.n_iter_ + 1
         self.lower_bound_ = float(state.bound) * (seen + weight) / self._bound_unit(seen + weight)
@@ -213,7 +215,9 @@ class Estimator(BaseEstimator, ABC):
         given = {name: value for name, value in self.get_params().items() if value is not None}
         usual = {"reg_covar": 1e-6 * float(X.var(0, dtype=float).max() or 1)}
         once = {"max_iter": 0, "n_init": 1, "random_state": rng, "warm_start": False, "verbose": 0}
-        return self._params_of(self._theirs(**usual | given | once).fit(X))
+        start = self._theirs(**usual | given | once).fit(X)
+        start.weights_ = start.weights_ / start.weights_.sum()  # A start from single rows leaves them at 1 / N.
+        return self._params_of(start)
 
     def _validated(self, X: Any, **options: Any) -> np.ndarray:
         return validate_data(self, X, dtype=[np.float64, np.float32], ensure_all_finite=False, **options)

@@ -16,7 +16,7 @@ class GaussianMixture(Estimator, mixture.GaussianMixture):
     A value that you give means what it does there. With `tol`, `reg_covar` and `init_params` left as None, it uses
     jaxem's stopping rule with acceleration, its automatic floor, and its mix of starts.
 
-    Example:
+    Examples:
         >>> from jaxem.sklearn import GaussianMixture
         >>> estimator = GaussianMixture(2, random_state=0).fit([[0], [1], [2], [20], [21], [22]])
         >>> sorted(estimator.means_.ravel().round(3).tolist())

@@ -54,7 +54,7 @@ def test_a_collapsed_fit_never_wins():
     ]
     assert selection.result.converged
     with pytest.raises(ValueError, match="Every fit collapsed"):
-        jaxem.select(MODELS[1:], np.tile([[0.0, 1], [1, 0]], (500, 1)), key=KEY)
+        jaxem.select(MODELS[1:], np.tile([[0.0, 1], [1, 0]], (500, 1)), key=KEY, n_init=1)
 
 
 @slow
