@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxem.families.binomial import Binomial
@@ -26,7 +27,7 @@ class Bernoulli(Binomial):
     params_type: ClassVar[Any] = BernoulliParams
 
     def log_base(self, x: Table) -> Array:
-        return 0 * self.draws(x).sum(1)
+        return jnp.zeros(len(x), x.dtype)
 
     def sample(self, params: Any, key: Array, labels: Int[Array, " rows"]) -> Int[Array, "rows dims"]:
         return jax.random.bernoulli(key, params.probabilities[labels]).astype(int)

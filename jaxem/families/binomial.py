@@ -1,6 +1,7 @@
 """Successes out of a known number of trials: each column is binomial, independently of the others."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxem.engine.inputs import check_count
 from jaxem.families.family import ByComponent, Table
 from jaxem.families.priors import Beta, Dirichlet
 from jaxem.families.tallies import Cells, Tallies, check_counts, unless_counts
+from jaxem.kernels.xla.layout import entrywise
 from jaxem.precision import matmul
 
 
@@ -45,12 +47,18 @@ class Binomial(Tallies):
             raise ValueError(f"The data has {dims} columns, but there are {np.size(self.trials)} numbers of trials.")
         return np.arange(2 * dims).reshape(2, dims).T
 
-    def features(self, x: Table) -> Array:
-        """The failures, then the successes."""
-        return jnp.nan_to_num(jnp.concatenate([self._trials(x) - x, x], axis=1))
+    def feature_parts(self, x: Table) -> list[Array]:
+        """The failures and the successes."""
+
+        def counts(successes: bool, x: Array) -> Array:
+            own = jnp.where(jnp.isnan(x), 0, x if successes else self._trials(x) - x)
+            return unless_counts(x, own, self._trials(x)) if successes else own
+
+        parts = partial(counts, False), partial(counts, True)
+        return [part(x) if np.ndim(self.trials) else entrywise(part, x) for part in parts]
 
     def draws(self, x: Table) -> Array:
-        return unless_counts(x, jnp.where(jnp.isnan(x), 0, self._trials(x)), self._trials(x))
+        return jnp.where(jnp.isnan(x), 0, self._trials(x))
 
     def typical_draws(self) -> float:
         return float(np.mean(self.trials))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -14,7 +15,11 @@ from jaxem.engine.inputs import check_count
 from jaxem.families.family import ByComponent, Table
 from jaxem.families.tallies import Cells, Tallies, check_counts, check_sums, unless_counts
 from jaxem.kernels.special import safe_log
+from jaxem.kernels.xla.layout import entrywise
 from jaxem.precision import einsum
+
+# Each part of the features costs two small products.
+_PARTS = 8
 
 
 class CategoricalParams(NamedTuple):
@@ -46,17 +51,28 @@ class Categorical(Tallies):
         if np.shape(self.n_categories) not in ((), (dims,)):
             raise ValueError(f"The data has {dims} columns, but n_categories has {len(self.n_categories)} entries.")
         exists = np.arange(np.max(self.n_categories)) < np.broadcast_to(self.n_categories, dims)[:, None]
-        return np.where(exists, exists.cumsum().reshape(exists.shape) - 1, -1)
+        return np.where(exists, exists.T.cumsum().reshape(exists.T.shape).T - 1, -1)
 
-    def features(self, x: Table) -> Array:
-        columns, levels = np.nonzero(self.slots(x.shape[1]) >= 0)
-        return (x[:, columns] == levels.astype(x.dtype)).astype(x.dtype)
+    def feature_parts(self, x: Table) -> list[Array]:
+        """A part for each of the first levels that all columns have, and one for the rest."""
+        (levels, columns), common = np.nonzero(self.slots(x.shape[1]).T >= 0), min(np.min(self.n_categories), _PARTS)
+        most, rest = np.subtract(self.n_categories, 1), levels >= common
+
+        def is_level(level: Any, codes: Array) -> Array:
+            return (codes == np.asarray(level, x.dtype)).astype(x.dtype)
+
+        def first(codes: Array) -> Array:
+            return unless_counts(codes, is_level(0, codes), most if np.ptp(most) else np.max(most))
+
+        parts = [first(x) if np.ptp(most) else entrywise(first, x)]
+        parts += [entrywise(partial(is_level, level), x) for level in range(1, common)]
+        return [*parts, is_level(levels[rest], x[:, columns[rest]])] if rest.any() else parts
 
     def draws(self, x: Table) -> Array:
-        return unless_counts(x, (~jnp.isnan(x)).astype(x.dtype), np.subtract(self.n_categories, 1))
+        return (~jnp.isnan(x)).astype(x.dtype)
 
     def log_base(self, x: Table) -> Array:
-        return 0 * self.draws(x).sum(1)
+        return jnp.zeros(len(x), x.dtype)
 
     def term_size(self, params: CategoricalParams, x: Array) -> float:
         return 1.0

@@ -2,9 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -20,9 +22,8 @@ from jaxem.families.family import (
     PerComponent,
     Responsibilities,
     Table,
-    is_blank,
 )
-from jaxem.kernels.dispatch import polynomial_moments
+from jaxem.kernels.dispatch import polynomial_moments, takes_kernel
 from jaxem.kernels.forms import Polynomial
 from jaxem.kernels.frame import condition_limit
 from jaxem.kernels.special import impossible
@@ -61,6 +62,10 @@ class ExponentialFamily(Family):
         """The terms of ln p(x) that hold no parameter."""
         return jnp.zeros(len(x), x.dtype)
 
+    def feature_parts(self, x: Table) -> list[Array]:
+        """The features in groups. A group in the shape of x is quick to compute, and to join them is slow."""
+        return [self.features(x)]
+
     def init(self, x: Table, resp: Responsibilities) -> Params:
         return self.m_step(None, resp.sum(0), self.statistics(None, x, resp))
 
@@ -74,19 +79,19 @@ class ExponentialFamily(Family):
         return self.from_moments(stats / mass[:, None])
 
     def sweep(self, params: Params, log_weights: PerComponent, rows: Rows) -> tuple[PerComponent, Sums, Array]:
+        natural, log_normaliser = _natural(self, params)
+        polynomial = Polynomial(log_weights - log_normaliser, natural, None)
         if isinstance(rows.data, Labelled):
             return super().sweep(params, log_weights, rows)
-        natural, log_normaliser = _natural(self, params)
+        if not takes_kernel(polynomial, rows):
+            return _by_products(self, params).sweep(log_weights, rows)
 
-        def read(chunk: Array, weights: Array, layout: Layout) -> tuple[Array, Any]:
+        def read(chunk: Array, weights: Array, layout: Layout) -> tuple[Array, Array]:
             x = ROWS_FIRST.read(chunk, working_dtype())
-            return layout.read(self.features(x), x.dtype), (
-                (weights * self.log_base(x)).sum(),
-                (weights * is_blank(x)).sum(),
-            )
+            return layout.read(self.features(x), x.dtype), (weights * self.log_base(x)).sum()
 
-        total, (base, blank) = polynomial_moments(Polynomial(log_weights - log_normaliser, natural, None), rows, read)
-        return jnp.maximum(total.mass - blank * jnp.exp(log_weights), 0), total.first, total.log_likelihood + base
+        total, base = polynomial_moments(polynomial, rows, read)
+        return total.mass, total.first, total.log_likelihood + base
 
     def leeway(self, params: Params, weights: PerComponent) -> Array | float:
         """The terms of ln p(x) can be far larger than their sum, as with counts in the thousands."""
@@ -106,9 +111,10 @@ def _by_products(family: ExponentialFamily, params: Params) -> Evaluator:
     natural, log_normaliser = _natural(family, params)
 
     def evaluate(x: Table) -> Evaluated:
-        features = materialise(family.features(x))
-        logits = einsum("kf,nf->kn", natural, features) + family.log_base(x) - log_normaliser[:, None]
-        return logits, lambda resp: matmul(resp, features)
+        parts = materialise(family.feature_parts(x))
+        slopes = jnp.split(natural, np.cumsum([part.shape[1] for part in parts[:-1]], dtype=int), axis=1)
+        logits = sum(map(partial(einsum, "kf,nf->kn"), slopes, parts), family.log_base(x) - log_normaliser[:, None])
+        return logits, lambda resp: jnp.hstack([matmul(resp, part) for part in parts])
 
     return Evaluator(evaluate, 2 * log_normaliser.nbytes + natural[0].nbytes)
 
@@ -116,8 +122,11 @@ def _by_products(family: ExponentialFamily, params: Params) -> Evaluator:
 class TwoForms(BuiltIn, ExponentialFamily):
     """An exponential family that leaves the products for a centred form where they would cancel.
 
-    Its `log_base` is NaN for a row outside the support.
+    Its `log_base` or a feature is NaN for a row outside the support.
     """
+
+    @abstractmethod
+    def feature_parts(self, x: Table) -> list[Array]: ...
 
     @abstractmethod
     def term_size(self, params: Params, x: Array) -> Array | float:
@@ -126,6 +135,9 @@ class TwoForms(BuiltIn, ExponentialFamily):
     @abstractmethod
     def centred(self, params: Params) -> Evaluator:
         """The form that never cancels."""
+
+    def features(self, x: Table) -> Array:
+        return jnp.hstack(self.feature_parts(x))
 
     def from_sums(self, params: Params, mass: PerComponent, sums: Sums) -> Stats:
         """The centred form's statistics, from the sums of the features."""

@@ -32,11 +32,6 @@ def say(weights: PerComponent) -> PerComponent:
     return weights + 0.01 / len(weights)
 
 
-def is_blank(x: Array) -> Array:
-    """Whether each row is all missing. Such a row says nothing of a mixture, and is left out of its statistics."""
-    return jnp.isnan(x.reshape(len(x), -1)).all(1)
-
-
 def at_an_end(probabilities: Array, rows: Any) -> Array:
     """Whether each is 0 or 1, as far as so many rows can tell."""
     return jnp.minimum(probabilities, 1 - probabilities) * rows < EMPTY_ROWS
@@ -50,11 +45,14 @@ class Evaluator(NamedTuple):
 
     evaluate: Callable[[Table], Evaluated]
     row_bytes: int
+    # Whether a mixture leaves out rows that are all missing. They move no fixed point, but slow the way to it.
+    skips_blanks: bool = False
 
     def sweep(self, log_weights: PerComponent, rows: Rows) -> tuple[PerComponent, Stats, Array]:
         def sums(chunk: Any, weights: Array) -> tuple[Array, Stats, Array]:
             logits, statistics = self.log_joint(log_weights, chunk)
-            weights = weights if isinstance(chunk, Labelled) else jnp.where(is_blank(chunk), 0, weights)
+            if self.skips_blanks and not isinstance(chunk, Labelled):
+                weights = jnp.where(jnp.isnan(chunk.reshape(len(chunk), -1)).all(1), 0, weights)
             resp, log_likelihood = BY_COMPONENT.softmax(materialise(logits), weights)
             return resp.sum(1), statistics(resp), log_likelihood
 

@@ -18,6 +18,7 @@ from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import ByComponent, Evaluated, Evaluator, PerComponent, Table, health, say
 from jaxem.families.priors import GammaPrior
 from jaxem.kernels.special import digamma_gap, excess, shape_from_gap, solve_positive, stirling
+from jaxem.kernels.xla.layout import entrywise
 from jaxem.trees import divide_or
 
 Columns = Float[Array, "components dims"]
@@ -55,8 +56,8 @@ class Gamma(TwoForms):
     params_type: ClassVar[Any] = GammaParams
     prior_type: ClassVar[Any] = GammaPrior
 
-    def features(self, x: Table) -> Array:
-        return jnp.concatenate([x, jnp.log(x)], axis=1)
+    def feature_parts(self, x: Table) -> list[Array]:
+        return [x, entrywise(jnp.log, x)]
 
     def natural(self, params: GammaParams) -> tuple[Array, Array]:
         shapes, rates = params
@@ -64,7 +65,7 @@ class Gamma(TwoForms):
         return jnp.concatenate([-rates, shapes], axis=1), log_normaliser.sum(1)
 
     def log_base(self, x: Table) -> Array:
-        return -jnp.log(jnp.where(x > 0, x, jnp.nan)).sum(1)
+        return -entrywise(lambda x: jnp.log(jnp.where(x > 0, x, jnp.nan)), x).sum(1)
 
     def term_size(self, params: GammaParams, x: Array) -> Array:
         # A rate beyond about 1e19 would be clipped in the products.

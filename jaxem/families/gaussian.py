@@ -121,7 +121,7 @@ class Gaussian(BuiltIn):
             chunk = incomplete.Incomplete(form, x) if self.missing else centred.Chunk(form, x)
             return chunk.logits(), lambda resp: GaussianStats(*chunk.moments(resp))
 
-        return Evaluator(evaluate, (incomplete if self.missing else centred).row_bytes(form))
+        return Evaluator(evaluate, (incomplete if self.missing else centred).row_bytes(form), self.missing)
 
     def expected(self, params: GaussianParams, x: Table, resp: ByComponent) -> Table:
         offsets = incomplete.Incomplete(self.form(params), x).offsets

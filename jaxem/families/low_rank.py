@@ -146,8 +146,8 @@ class LowRankGaussian(BuiltIn):
         loadings *= jnp.sqrt(self._structure.stack(variances, x.shape[1]) / self.n_factors)[..., None]
         rows, mass = Rows((x, labels), weights), one_hot(labels, weights, n_components).sum(1)
 
-        def improve(_: Array, params: LowRankParams) -> LowRankParams:
-            evaluate, cost = self.evaluator(params)
+        def improve(step: Array, params: LowRankParams) -> LowRankParams:
+            evaluate, cost, _ = self.evaluator(params)
             stats = rows.sum(lambda c, w: evaluate(c[0])[1](one_hot(c[1], w, n_components)), cost)
             new = self.m_step(params, mass, stats)
             # A part with few rows must not begin collapsed.

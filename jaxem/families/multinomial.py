@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxem.data.dataset import Dataset
 from jaxem.families.family import Table
 from jaxem.families.tallies import Cells, Tallies, check_counts, check_sums, unless_counts
+from jaxem.kernels.xla.layout import entrywise
 
 # The total of a row, as far as the size of an M step goes. Too high a guess only makes a fit stop later.
 _TYPICAL_TOTAL = 100.0
@@ -39,11 +40,11 @@ class Multinomial(Tallies):
     def slots(self, dims: int) -> np.ndarray:
         return np.arange(dims)[None]
 
-    def features(self, x: Table) -> Array:
-        return x
+    def feature_parts(self, x: Table) -> list[Array]:
+        return [x]
 
     def draws(self, x: Table) -> Array:
-        return unless_counts(x, x).sum(1, keepdims=True)
+        return entrywise(lambda x: unless_counts(x, x), x).sum(1, keepdims=True)
 
     def typical_draws(self) -> float:
         return _TYPICAL_TOTAL

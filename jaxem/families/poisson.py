@@ -26,6 +26,7 @@ from jaxem.families.family import (
 from jaxem.families.priors import GammaPrior
 from jaxem.families.tallies import START_COUNT, check_counts, unless_counts
 from jaxem.kernels.special import deviance, log_factorial, safe_log, safe_sqrt, stirling_of_count
+from jaxem.kernels.xla.layout import entrywise
 from jaxem.precision import matmul
 from jaxem.trees import divide_or
 
@@ -44,15 +45,15 @@ class Poisson(TwoForms):
     params_type: ClassVar[Any] = PoissonParams
     prior_type: ClassVar[Any] = GammaPrior
 
-    def features(self, x: Table) -> Array:
-        """Each count, then whether it was observed."""
-        return jnp.concatenate([jnp.nan_to_num(x), ~jnp.isnan(x)], axis=1)
+    def feature_parts(self, x: Table) -> list[Array]:
+        """Each count, and whether it was observed."""
+        return [entrywise(jnp.nan_to_num, x), entrywise(lambda x: (~jnp.isnan(x)).astype(x.dtype), x)]
 
     def natural(self, params: PoissonParams) -> tuple[Array, Array]:
         return jnp.concatenate([safe_log(params.rates), -params.rates], axis=1), jnp.zeros_like(params.rates[:, 0])
 
     def log_base(self, x: Table) -> Array:
-        return -unless_counts(x, log_factorial(jnp.nan_to_num(x))).sum(1)
+        return -entrywise(lambda x: unless_counts(x, log_factorial(jnp.nan_to_num(x))), x).sum(1)
 
     def term_size(self, params: PoissonParams, x: Array) -> Array:
         return 4 * params.rates.max()

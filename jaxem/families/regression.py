@@ -120,8 +120,8 @@ class LinearRegression(BuiltIn):
         params = LinearRegressionParams(0 * mass[:, None] * mean[:-1], mean[-1] + 0 * mass, 1 + 0 * mass)
         rows = Rows((x, resp))
 
-        def improve(_: Array, params: LinearRegressionParams) -> LinearRegressionParams:
-            evaluate, cost = self.evaluator(params)
+        def improve(step: Array, params: LinearRegressionParams) -> LinearRegressionParams:
+            evaluate, cost, _ = self.evaluator(params)
             return self.m_step(params, mass, rows.sum(lambda c, w: evaluate(c[0])[1](c[1].T * w), cost))
 
         return jax.lax.fori_loop(0, 2, improve, params)

@@ -15,6 +15,7 @@ from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import Evaluated, Evaluator, PerComponent, Responsibilities, Table, at_an_end, say
 from jaxem.families.priors import Dirichlet
 from jaxem.kernels.special import deviance, log_factorial, safe_log, safe_sqrt, stirling_of_count
+from jaxem.kernels.xla.layout import entrywise
 from jaxem.precision import matmul
 from jaxem.trees import divide_or, is_traced, per_row
 
@@ -54,7 +55,7 @@ class Tallies(TwoForms):
 
     @abstractmethod
     def draws(self, x: Table) -> Float[Array, "rows groups"]:
-        """How many draws each group has. It is NaN for a row outside the support."""
+        """How many draws each group has."""
 
     def typical_draws(self) -> Any:
         return 1.0
@@ -68,7 +69,9 @@ class Tallies(TwoForms):
         return safe_log(probabilities), jnp.zeros_like(probabilities[:, 0])
 
     def log_base(self, x: Table) -> Array:
-        return log_factorial(self.draws(x)).sum(1) - log_factorial(self.features(x)).sum(1)
+        return log_factorial(self.draws(x)).sum(1) - sum(
+            entrywise(log_factorial, part).sum(1) for part in self.feature_parts(x)
+        )
 
     def centred(self, params: Params) -> Evaluator:
         probabilities, groups = self._by_feature(params)

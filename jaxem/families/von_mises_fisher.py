@@ -48,8 +48,8 @@ class VonMisesFisher(TwoForms):
 
     params_type: ClassVar[Any] = VonMisesFisherParams
 
-    def features(self, x: Table) -> Array:
-        return _unit(x)
+    def feature_parts(self, x: Table) -> list[Array]:
+        return [_unit(x)]
 
     def natural(self, params: VonMisesFisherParams) -> tuple[Array, Array]:
         directions, kappa = params

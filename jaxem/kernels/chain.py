@@ -24,7 +24,7 @@ from jaxem.trees import any_in_batch, compensated_add, first_largest, one_hot, t
 Messages = Float[Array, "states blocks"]
 
 # A block is long enough for its guess to be cheap. A CPU needs only enough blocks to hide the cost of a step.
-_SHORTEST_BLOCK, _GUESS_STEPS, _CPU_BLOCKS = 256, 48, 256
+_SHORTEST_BLOCK, _GUESS_STEPS, _CPU_BLOCKS = 256, 48, 496
 # Fewer blocks than this would not repay their compilation.
 _FEWEST_BLOCKS = 16
 # Stands for the logarithm of zero, with room to add a few. A transition above its inverse keeps products accurate.

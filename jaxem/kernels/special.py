@@ -6,6 +6,7 @@ no term is larger than the result (Loader, 2000).
 
 import math
 from collections.abc import Callable
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +42,7 @@ def safe_sqrt(values: Array) -> Array:
 
 
 def _series(coefficients: np.ndarray, x: Array) -> Array:
-    return jnp.polyval(jnp.asarray(coefficients[::-1], x.dtype), x, unroll=len(coefficients))
+    return reduce(lambda total, term: total * x + term, coefficients[::-1].tolist(), jnp.zeros_like(x))
 
 
 def excess(ratio: Array, change: Array) -> Array:
@@ -58,9 +59,12 @@ def deviance(count: Array, mean: Array) -> Array:
     return jnp.where(count > 0, jnp.where(mean == 0, impossible(m.dtype), x * excess(m / x, (m - x) / x)), mean)
 
 
-def _large_stirling(x: Array) -> Array:
-    x = jnp.maximum(x, _LARGE)
-    return 0.5 * jnp.log(2 * math.pi * x) + _series(_BERNOULLI_NUMBERS / _ORDERS / (_ORDERS - 1), 1 / (x * x)) / x
+def _large_stirling(x: Array, least: int = _LARGE) -> Array:
+    x = jnp.maximum(x, least)
+    return (
+        0.5 * (jnp.log(x) + math.log(2 * math.pi))
+        + _series(_BERNOULLI_NUMBERS / _ORDERS / (_ORDERS - 1), 1 / (x * x)) / x
+    )
 
 
 def stirling(x: Array) -> Array:
@@ -70,13 +74,15 @@ def stirling(x: Array) -> Array:
 
 
 def stirling_of_count(count: Array) -> Array:
-    """`stirling` for whole numbers from zero, where a table is much quicker than the gamma function."""
+    """`stirling` for whole numbers from zero. The series is within 1e-6 from 2 on, and float64 looks up the first."""
+    if count.dtype == jnp.float32:
+        return jnp.where(count < 2, count, _large_stirling(count, 2))
     small = jnp.asarray(_SMALL_STIRLING, count.dtype).at[count.astype(jnp.int32)].get(mode="clip")
     return jnp.where(count < _LARGE, small, _large_stirling(count))
 
 
 def log_factorial(count: Array) -> Array:
-    return stirling_of_count(count) + count * (jnp.log(jnp.maximum(count, 1)) - 1)
+    return stirling_of_count(count) + count * (jnp.where(count < 2, 0, jnp.log(jnp.maximum(count, 2))) - 1)
 
 
 def digamma_gap(x: Array) -> Array:

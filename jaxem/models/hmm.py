@@ -161,7 +161,7 @@ class HMM(Components):
     def sweep(self, params: HMMParams, rows: Rows) -> tuple[HMMStats, Array]:
         steps, weights = _without_weights(rows)
         log_probs, posteriors, pairs = self.chain(params, steps).smooth(weights)
-        evaluate, cost = self._family.evaluator(params.components)
+        evaluate, cost, _ = self._family.evaluator(params.components)
 
         def sums(chunk: tuple[Array, ...], weights: Array) -> tuple[Array, Array, Stats, Array]:
             x, first, posteriors, log_probs = chunk

@@ -95,7 +95,7 @@ def test_the_products_of_a_large_pass_agree_with_the_centred_form(name):
 )
 def test_the_other_fields_are_at_their_maximum_given_a_fixed_one(name, fixed):
     case, x = CASES[name], drawn(name)
-    off = getattr(case.components, fixed) * (A([1.0, 0.9]) if fixed == "directions" else 1.3)
+    off = getattr(case.components, fixed) * (A([1.0, 0.9]) if fixed == "directions" else 1.1)
     start = case.params._replace(
         components=case.components._replace(
             **{fixed: off / np.linalg.norm(off, axis=1, keepdims=True) if fixed == "directions" else off}

@@ -1,5 +1,6 @@
 """Which way a chunk lies in memory, and the softmax over components that every form ends its scoring with."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -59,3 +60,8 @@ class Layout(NamedTuple):
 
 
 ROWS_FIRST, BY_COMPONENT = Layout(rows_first=True), Layout(rows_first=False)
+
+
+def entrywise(function: Callable[[Array], Array], table: Array) -> Array:
+    """An elementwise function of a table as one long vector. The CPU does not vectorise along short rows."""
+    return materialise(function(materialise(table.ravel()))).reshape(table.shape)
