@@ -8,14 +8,13 @@ import jax
 import numpy as np
 
 from jaxem.data.dataset import Dataset, named, rounded_up
+from jaxem.data.memory import room_for_data
 
 # Turns data and weights as the user gave them into arrays.
 Reader = Callable[[Any, Any], Dataset]
 
 # A block should be long enough to hide its dispatch. On the CPU it should also end soon enough for Ctrl-C.
 _CPU_BLOCK_BYTES, _ACCELERATOR_BLOCK_BYTES = 16 << 20, 128 << 20
-# The CPU has no memory of its own to run out of, but it may copy an array to cast or align it.
-_CPU_RESIDENT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -65,13 +64,9 @@ def is_out_of_core(data: Any, n_devices: int = 1) -> bool:
     n_rows = leaves[0].shape[0]
     if any(isinstance(leaf, np.memmap) or hasattr(leaf, "chunks") for leaf in leaves):  # As h5py and zarr arrays do.
         return n_rows > block_rows(data)
-    return all(isinstance(leaf, np.ndarray) for leaf in leaves) and n_rows * _row_bytes(data) > n_devices * _room()
-
-
-def _room() -> int:
-    """The bytes of data that one device should take."""
-    memory = jax.local_devices()[0].memory_stats()
-    return _CPU_RESIDENT_BYTES if not memory else int(0.8 * (memory["bytes_limit"] - memory["bytes_in_use"]))
+    return (
+        all(isinstance(leaf, np.ndarray) for leaf in leaves) and n_rows * _row_bytes(data) > n_devices * room_for_data()
+    )
 
 
 def _row_bytes(data: Any) -> int:

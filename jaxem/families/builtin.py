@@ -1,5 +1,6 @@
 """What the built-in families share: named parameters that can be checked, counted and fixed, and a prior."""
 
+import math
 from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -9,10 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxem.data.convert import as_floats
+from jaxem.data.memory import check_fits
 from jaxem.engine.model import Params, Stats
 from jaxem.families.family import Family, Responsibilities, Table
 from jaxem.families.priors import Weak
-from jaxem.trees import is_traced
+from jaxem.trees import is_traced, working_dtype
+
+# One restart holds its parameters about this many times: as statistics, factors, trial points and the best so far.
+_COPIES = 16
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,15 @@ class BuiltIn(Family):
 
     def hold(self, params: Params, source: Params) -> Params:
         return params._replace(**{name: getattr(source, name) for name in self._fixed})
+
+    def check_size(self, n_components: int, dims: int) -> None:
+        shape = max(self.shapes(n_components, dims), key=math.prod)
+        advice = (
+            'Use "diag" covariances, or LowRankGaussian.' if shape[-2:] == (dims, dims) else "Use fewer components."
+        )
+        check_fits(
+            _COPIES * math.prod(shape) * working_dtype().itemsize, f"A fit of parameters of shape {shape}", advice
+        )
 
     def check_params(self, params: Params, n_components: int, dims: int | None) -> Params:
         if not isinstance(params, self.params_type):

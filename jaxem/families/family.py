@@ -200,6 +200,9 @@ class Family(Protocol):
     def check_data(self, dataset: Dataset) -> None:
         """Raises at what is wrong with the data as a whole."""
 
+    def check_size(self, n_components: int, dims: int) -> None:
+        """Raises if a fit of so many components cannot be held in memory."""
+
     def check_rows(self, dataset: Dataset) -> None:
         """Raises at a value outside the support. The log density must be NaN there: only then is this called."""
         check_finite(dataset)

@@ -167,6 +167,9 @@ class Product(Family):
         self._check_width(dataset.dims)
         self._each("check_data", map(dataset.pick, self.columns))
 
+    def check_size(self, n_components: int, dims: int) -> None:
+        self._each("check_size", self._same(n_components), map(len, self.columns))
+
     def check_rows(self, dataset: Dataset) -> None:
         self._each("check_rows", map(dataset.pick, self.columns))
 

@@ -117,6 +117,7 @@ class Components(ABC):
             raise ValueError(
                 f"The data has {dataset.n_rows} rows, so fewer distinct rows than the {self.size} {self._noun}."
             )
+        self._family.check_size(self.size, dataset.dims)
         self._family.check_data(dataset.bare())
         if whole and not is_traced(dataset):
             self._check_distinct(dataset.bare())

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, Sequences, table_of
+from jaxem.data.memory import check_fits
 from jaxem.data.rows import Rows
 from jaxem.data.sequences import as_sequences, by_sequence, holds_several, totals
 from jaxem.data.stream import Stream
@@ -30,6 +31,8 @@ from jaxem.trees import divide_or, working_dtype
 
 # The restarts take turns at these shares of extra probability for staying in a state.
 _STICKINESS = (0.5, 0.0, 0.9)
+# A pass holds this many numbers for each step and state.
+_COPIES = 4
 
 
 class HMMParams(NamedTuple):
@@ -175,6 +178,12 @@ class HMM(Components):
     def chain(self, params: HMMParams, rows: Rows) -> Chain:
         if rows.implementation == "mosaic":
             raise ValueError('HMM has no Mosaic kernel. Use implementation="auto" or "xla".')
+        size = _COPIES * (len(rows) + self.n_states) * self.n_states * params.initial.dtype.itemsize
+        check_fits(
+            size,
+            f"{len(rows):,} steps of {self.n_states:,} states",
+            "Use a mesh, or a Stream of fewer steps at a time.",
+        )
         table, even = replace(rows, data=rows.data.data), jnp.zeros_like(params.initial)
         log_emissions = self._family.scores(params.components, even, table, jnp.transpose)
         return Chain(params.initial, params.transition, log_emissions, rows.data.first, rows.differentiated)

@@ -250,6 +250,7 @@ class VariationalMixture(FiniteLatent):
 
     def check_data(self, dataset: Dataset) -> None:
         self.prior.checked(self.family.structure._replace(correlated=True), dataset.dims)
+        self.family.check_size(self.n_components, dataset.dims)
         self.family.check_data(dataset.bare())
 
     def check_rows(self, dataset: Dataset) -> None:

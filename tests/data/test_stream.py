@@ -50,7 +50,7 @@ def in_memory():
 
 @pytest.mark.parametrize("kind", ["stream", "memmap", "h5py", "zarr", "large"])
 def test_every_source_gives_the_fit_in_memory(kind, in_memory, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxem.data.stream._room", lambda: 1000)
+    monkeypatch.setattr("jaxem.data.stream.room_for_data", lambda: 1000)
     monkeypatch.setattr("jaxem.engine.inputs.place", None)  # It would put all rows on the device.
     data = {"stream": stream_of(X), "large": X}[kind] if kind in ("stream", "large") else on_disk(kind, tmp_path)
     result = jaxem.fit(MODEL, data, key=KEY)

@@ -1,0 +1,26 @@
+"""How much a device can hold."""
+
+import os
+
+import jax
+
+# The CPU has no memory of its own to run out of, but it may copy an array to cast or align it.
+_CPU_RESIDENT_BYTES = 1 << 30
+
+
+def room_for_data() -> int:
+    """The bytes of data that one device should take."""
+    memory = jax.local_devices()[0].memory_stats()
+    return _CPU_RESIDENT_BYTES if not memory else int(0.8 * (memory["bytes_limit"] - memory["bytes_in_use"]))
+
+
+def check_fits(n_bytes: int, what: str, advice: str) -> None:
+    """Refuses at once what would exhaust the device after a long wait."""
+    if memory := jax.local_devices()[0].memory_stats():
+        limit = memory["bytes_limit"]
+    else:  # Windows does not say.
+        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else n_bytes
+    if n_bytes > limit:
+        raise ValueError(
+            f"{what} would need about {n_bytes / 1e9:,.0f} GB of memory, and there are {limit / 1e9:,.0f} GB. {advice}"
+        )
