@@ -128,7 +128,8 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     print(
-        f"{jax.devices()[0].device_kind}, jax {jax.__version__}\n{'':34}{'first s':>9}{'later s':>9}{'peer s':>9}{'ratio':>8}"
+        f"{jax.devices()[0].device_kind}, jax {jax.__version__}\n"
+        f"{'':34}{'first s':>9}{'later s':>9}{'peer s':>9}{'ratio':>8}"
     )
     theirs = np.nan
     for group in sys.argv[1:] or GROUPS:

@@ -49,6 +49,8 @@ def components(model: Any, params: Any, data: Any, *, columns: tuple[Any, Any] =
     """Two columns, by name or position, with each row in its component's colour and ellipses at 1 and 2 deviations."""
     model, params = _as_mixture(model, params)
     rows, ax = _thinned(model, data, _POINTS), _axes(ax)
+    if rows.dims < 2:
+        raise ValueError("This figure needs two columns. For one, use jaxem.plot.density.")
     pair = [_position(rows, column) for column in columns]
     ax.scatter(
         *_table(rows)[:, pair].T,
@@ -71,10 +73,10 @@ def components(model: Any, params: Any, data: Any, *, columns: tuple[Any, Any] =
     return ax
 
 
-def density(model: Any, params: Any, data: Any, *, column: Any = 0, ax: Any = None) -> Any:
+def density(model: Any, params: Any, data: Any, *, column: Any = 0, sample_weight: Any = None, ax: Any = None) -> Any:
     """One column's histogram, under the mixture's density and each component's share of it."""
     model, params = _as_mixture(model, params)
-    rows, ax = _thinned(model, data, _COUNTED), _axes(ax)
+    rows, ax = _thinned(model, data, _COUNTED, sample_weight), _axes(ax)
     position = _position(rows, column)
     x = _table(rows)[:, position]
     x, weights = x[~np.isnan(x)], np.asarray(rows.weighted().weights)[~np.isnan(x)]
@@ -83,6 +85,7 @@ def density(model: Any, params: Any, data: Any, *, column: Any = 0, ax: Any = No
         step = (high - low) // 100 + 1
         grid, bins = np.arange(low, high + 1, step), np.arange(low - 0.5, high + step, step)
     else:
+        low, high = (low, high) if low < high else (low - 1, high + 1)
         grid, bins = np.linspace(low, high, 400), np.linspace(low, high, int(np.clip(len(x) ** 0.5, 10, 100)) + 1)
     heights = np.histogram(x, bins, weights=weights.astype(float))[0] / weights.sum(dtype=float) / np.diff(bins)
     ax.stairs(heights, bins, fill=True, color="0.85")
@@ -169,11 +172,13 @@ def _family_of(family: Any, position: int) -> Any:
     return next((own for own, columns in groups if position in columns), family)
 
 
-def _thinned(model: Mixture, data: Any, most: int) -> Dataset:
+def _thinned(model: Mixture, data: Any, most: int, sample_weight: Any = None) -> Dataset:
     """At most `most` rows, at random. It is one pass over data that is out of core."""
     rng, keys = np.random.default_rng(0), np.empty(0)
     kept: list[Dataset] = []
-    for batch in batches_of(model, data) if streams(model, data, ()) else [read(model, data)]:
+    for batch in (
+        batches_of(model, data, sample_weight) if streams(model, data, ()) else [read(model, data, sample_weight)]
+    ):
         own = rng.random(batch.n_rows)
         picks = np.flatnonzero(
             own <= np.partition(np.append(keys, own), min(most, len(keys) + len(own)) - 1)[:most].max()
@@ -189,7 +194,7 @@ def _table(rows: Dataset) -> np.ndarray:
 
 
 def _position(rows: Dataset, column: Any) -> int:
-    if rows.columns is not None and not isinstance(column, int) and column in rows.columns:
+    if rows.columns is not None and column in rows.columns:
         return rows.columns.index(column)
     if isinstance(column, int | np.integer) and -rows.dims <= column < rows.dims:
         return int(column) % rows.dims

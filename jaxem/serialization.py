@@ -47,9 +47,13 @@ def _public_class(name: str) -> Any:
 def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     """JSON for a value. Its arrays go into `arrays`, named by their place in it."""
     kind = type(value)
+    if isinstance(value, np.integer | np.str_ | np.bool_):
+        return value.item()
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         arrays[name] = np.asarray(value)
-        return {"array": name} if not isinstance(value, np.integer | np.str_ | np.bool_) else arrays.pop(name).item()
+        if arrays[name].dtype.kind not in "biufc":
+            raise TypeError(f"Cannot save {name}: an .npz file has no type {value.dtype}. Convert it to float32.")
+        return {"scalar" if isinstance(value, np.generic) else "array": name}
     if value is None or kind in (bool, int, float, str):
         return value
     if kind in (tuple, list):
@@ -75,4 +79,6 @@ def _decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
     ((tag, content),) = node.items()
     if tag == "dict":
         return dict(_decode(content, arrays))
-    return arrays[content] if tag == "array" else _CONTAINERS[tag](_decode(item, arrays) for item in content)
+    if tag in ("array", "scalar"):
+        return arrays[content] if tag == "array" else arrays[content][()]
+    return _CONTAINERS[tag](_decode(item, arrays) for item in content)

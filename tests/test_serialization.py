@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -37,6 +38,8 @@ def test_a_model_of_the_users_saves_its_parameters_alone(tmp_path):
         jaxem.save(path, jaxem.Mixture(Poisson(), 2), jaxem.MixtureParams([0.5, 0.5], CENTRES))
     with pytest.raises(ValueError, match="weights must have shape"):
         jaxem.save(path, mixture(), start_near(CENTRES))
+    with pytest.raises(TypeError, match="no type bfloat16"):
+        jaxem.save(path, None, jnp.ones(2, "bfloat16"))
     np.testing.assert_equal(jaxem.load(path), (None, params))
 
 

@@ -50,7 +50,7 @@ def standard_errors(
         model: Any model with an exact E step.
         params: The fitted parameters.
         data: As for `fit`.
-        sample_weight: As for `fit`. A weight counts as that many rows.
+        sample_weight: As for `fit`. Weights count as rows, but those that average below one are scaled up to that.
         sandwich: Whether to allow for a wrong model, with H⁻¹ (Σ g gᵀ) H⁻¹ from the score g of each row.
         mesh: As for `fit`.
 
@@ -80,7 +80,9 @@ def standard_errors(
         information, scatter = jax.device_get(
             source.total(_sandwich if sandwich else _plain, setup.frozen, params, basis)
         )
-        information = information + np.asarray(source.compute(_prior_information, setup.frozen, params, basis))
+        scale = float(setup.totals.scale)
+        scatter = None if scatter is None else scale * scatter
+        information = scale * information + np.asarray(source.compute(_prior_information, setup.frozen, params, basis))
         if not np.isfinite(information).all():
             explain(model, parts)
             raise ValueError("The log-likelihood has no finite second derivative at these parameters.")

@@ -47,7 +47,7 @@ def bootstrap(
         model: The model.
         params: Its fit to the data.
         data: As for `fit`, in memory.
-        sample_weight: Whole numbers are resampled as that many rows. Other weights multiply the counts.
+        sample_weight: Weights count as rows, but those that average below one are scaled up to that.
         key: For the counts.
         n_resamples: How many.
         **options: The other arguments of `fit`, such as `tol` and `max_iter`.
@@ -56,19 +56,19 @@ def bootstrap(
     if isinstance(dataset.data, Sequences) and np.count_nonzero(dataset.data.first) < 2:
         raise ValueError("The bootstrap resamples whole sequences, and there is only one. Use standard_errors.")
     weights = np.asarray(dataset.weights)
-    repeats = np.ones_like(weights) if (weights % 1).any() else np.maximum(weights, 1)
     used = np.flatnonzero(weights)
+    scale = max(len(used) / float(weights.sum(dtype=float)), 1.0)
     witnesses = take(dataset.bare().data, used[:: -(-len(used) // _MATCHED_ROWS)])
-    inputs = freeze(model), accept_params(model, params, dataset), dataset.data, weights, repeats, witnesses
+    inputs = freeze(model), accept_params(model, params, dataset), dataset.data, weights, scale, witnesses
     return _in_blocks(_resampled_fit, inputs, options, key, n_resamples, dataset.n_rows)
 
 
 def _resampled_fit(inputs: Any, key: Array, options: dict) -> FitResult:
-    (frozen, params, data, weights, repeats, witnesses), (count_key, fit_key) = inputs, jax.random.split(key)
-    model, counts = thaw(frozen), jax.random.poisson(count_key, repeats)
+    (frozen, params, data, weights, scale, witnesses), (count_key, fit_key) = inputs, jax.random.split(key)
+    model, counts = thaw(frozen), jax.random.poisson(count_key, scale * weights)
     if isinstance(data, Sequences):
         counts = counts[jax.lax.cummax(jnp.where(data.first, jnp.arange(len(counts)), 0))]
-    result = fit(model, Dataset(data, counts * (weights / repeats)), key=fit_key, init=params, **options)
+    result = fit(model, Dataset(data, counts / scale), key=fit_key, init=params, **options)
     if not isinstance(model, Components):
         return replace(result, params=model.aligned(result.params, params)) if hasattr(model, "aligned") else result
     with exact_products():
@@ -100,8 +100,8 @@ class LikelihoodRatio(NamedTuple):
 
 
 def likelihood_ratio_test(
-    null: Model,
-    alternative: Model,
+    null: Any,
+    alternative: Any,
     data: Any,
     sample_weight: Any = None,
     *,
@@ -123,12 +123,14 @@ def likelihood_ratio_test(
         n_resamples: How many data sets to draw. The least possible p-value is 1 / (n_resamples + 1).
         **options: The other arguments of `fit`.
     """
-    if not isinstance(null, Components) or type(alternative) is not type(null):
+    if not hasattr(null, "simulate") or type(alternative) is not type(null):
         raise TypeError("likelihood_ratio_test compares two Mixtures or two HMMs.")
     dataset, key = _checked(null, data, sample_weight), check_key(key, "likelihood_ratio_test")
     if dataset.weights is not None:
         dataset = _repeated(dataset)
     fits = [fit(model, dataset, key=key, **options) for model in (null, alternative)]
+    if null.n_parameters(fits[0].params) >= alternative.n_parameters(fits[1].params):
+        raise ValueError("The second model must have more parameters than the first.")
     for result in fits:
         if int(result.status) >= _FIRST_FAILURE:
             raise ValueError(f"A fit to the data itself cannot be tested. {result.message}")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +13,10 @@ from jaxtyping import Array
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, Sequences, named
 from jaxem.data.rows import Rows
+from jaxem.engine.checkpoint import Checkpoint
 from jaxem.engine.fit import fit
-from jaxem.engine.inputs import check_key, check_placement, explain, load, read, streams
-from jaxem.engine.model import Model, Params, freeze, is_exact, thaw
+from jaxem.engine.inputs import batches_of, check_key, check_placement, explain, load, read, streams
+from jaxem.engine.model import Params, freeze, is_exact, thaw
 from jaxem.engine.passes import local_sums
 from jaxem.engine.result import FitResult, Status
 from jaxem.engine.setup import set_up
@@ -87,7 +89,7 @@ def select(
         sample_weight: As for `fit`. Weights count as rows, but those that average below one are scaled up to that.
         validation: The data for "heldout". By default a random fifth of the rows or sequences is held out, and the
             chosen model is then fitted again to all.
-        **options: The other arguments of `fit`.
+        **options: The other arguments of `fit`. Each model adds its number to the name of a `checkpoint`.
 
     Examples:
         >>> import jax, jaxem, numpy as np
@@ -98,20 +100,24 @@ def select(
     """
     models, key = list(models), check_key(key, "select")
     _check(models, criterion, validation)
-    if not streams(models[0], data, key):
-        data, sample_weight = _in_memory(models[0], data, sample_weight), None
-    train, splits = (data, sample_weight), criterion == "heldout" and validation is None
+    splits = criterion == "heldout" and validation is None
+    if splits and not streams(models[0], data, key):
+        data, sample_weight = narrowed(read(models[0], data, sample_weight)), None
+    train = data, sample_weight
     test = train if validation is None else (validation, None)
     if splits:
         train, test = _split(data, key)
     placement = check_placement(options.get("mesh"), options.get("chunk_size"), options.get("implementation", "auto"))
     loaded = load(models[0], test[0], test[1], placement, key)
     source = loaded.source.resident()
+    if validation is not None:
+        with named("In the validation data"):
+            loaded.example.check_like(next(iter(batches_of(models[0], data, cut=streams(models[0], data, key)))))
 
     rows, results, padded = [], [], _padded(models)
     for index, (model, wide) in enumerate(zip(models, padded, strict=True)):
         with named(f"Model {index}"):
-            result = fit(wide, train[0], key=key, sample_weight=train[1], **options)
+            result = fit(wide, train[0], key=key, sample_weight=train[1], **_with_own_checkpoint(options, index))
         floored = 0 if result.health is None else int(np.sum(result.health.floored))
         setup = set_up(source, freeze(wide))
         total = float(result.log_likelihood)
@@ -121,8 +127,9 @@ def select(
             explain(model, loaded.parts)
         results.append(result := _unpadded(wide, result))
         count, status = model.n_parameters(result.params), Status(int(result.status))
-        penalty = {"aic": 2, "heldout": 0}.get(criterion, math.log(float(setup.totals.weight)))
-        score = count * penalty - 2 * total
+        scale = float(setup.totals.scale)
+        penalty = {"aic": 2, "heldout": 0}.get(criterion, math.log(float(setup.totals.weight) * scale))
+        score = count * penalty - 2 * total * scale
         rows.append(Candidate(*_label(model), score, float(result.log_likelihood), count, status.name, floored, False))
 
     eligible = [index for index, row in enumerate(rows) if Status[row.status] in _ELIGIBLE and math.isfinite(row.score)]
@@ -132,7 +139,9 @@ def select(
     rows[best] = rows[best]._replace(chosen=True)
     # With weights, as the split had, the last fit compiles nothing.
     result = (
-        _unpadded(padded[best], fit(padded[best], data.weighted(), key=key, **options)) if splits else results[best]
+        _unpadded(padded[best], fit(padded[best], data.weighted(), key=key, **_with_own_checkpoint(options, "all")))
+        if splits
+        else results[best]
     )
     return Selection(models[best], result, Table(rows), results, criterion)
 
@@ -156,13 +165,12 @@ def _check(models: list, criterion: str, validation: Any) -> None:
             raise TypeError("HMMs read their data as sequences. To compare one with a mixture, call select for each.")
 
 
-def _in_memory(model: Model, data: Any, sample_weight: Any) -> Dataset:
-    dataset = narrowed(read(model, data, sample_weight))
-    if dataset.weights is not None:
-        weights = np.asarray(dataset.weights)
-        if 0 < (mean := weights.sum(dtype=float) / max(np.count_nonzero(weights), 1)) < 1:
-            return dataset._replace(weights=(weights / mean).astype(weights.dtype))
-    return dataset
+def _with_own_checkpoint(options: dict[str, Any], name: Any) -> dict[str, Any]:
+    if (given := options.get("checkpoint")) is None:
+        return options
+    checkpoint = given if isinstance(given, Checkpoint) else Checkpoint(given)
+    path = Path(checkpoint.path)
+    return options | {"checkpoint": replace(checkpoint, path=path.with_stem(f"{path.stem}-{name}"))}
 
 
 def _split(dataset: Any, key: Array) -> list[tuple[Dataset, None]]:

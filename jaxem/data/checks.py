@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxem.data.dataset import Dataset
-from jaxem.trees import working_dtype
+from jaxem.trees import is_traced, working_dtype
 
 # The mean weight must lie within this factor of 1, so that weighted squares stay in float32's range.
 WEIGHT_RANGE = 1e20
@@ -104,6 +104,9 @@ def check_distinct(dataset: Dataset, needed: int, what: str) -> None:
 
 
 def check_observed(dataset: Dataset) -> None:
+    """Refuses a column that is all NaN, where all rows can be seen."""
+    if not dataset.whole or is_traced(dataset):
+        return
     unseen = np.ones(dataset.dims, bool)
     for _, rows in blocks(dataset):
         if not (unseen := unseen & np.isnan(rows).all(0)).any():

@@ -24,13 +24,13 @@ def as_arrays(data: Any, sample_weight: Any = None, *, table: bool = False) -> D
     if isinstance(data, Iterator):
         raise TypeError("The data is an iterator, which gives only one pass. Use jaxem.Stream(make_batches).")
     weights = None if sample_weight is None else as_weights(sample_weight)
-    columns = tuple(data.columns) if _is_frame(data) else None
+    columns = tuple(data.columns if hasattr(data, "dtypes") else data.column_names) if _is_frame(data) else None
     if table and (
         isinstance(data, dict) or (isinstance(data, tuple) and any(getattr(part, "ndim", 0) for part in data))
     ):
         raise TypeError(
-            f"This model takes one table (N, D), not a {type(data).__name__} of arrays. Stack them first, or for "
-            "batches with weights use Stream(..., weighted=True)."
+            f"This model takes one table (N, D), not a {type(data).__name__} of arrays. Stack columns first. "
+            "An HMM's sequences go in a list, and batches with weights in Stream(..., weighted=True)."
         )
     arrays = jax.tree.map(as_numbers, data, is_leaf=lambda node: table or _is_nested_list(node))
     shapes = [leaf.shape for leaf in jax.tree.leaves(arrays)]
@@ -69,7 +69,8 @@ def as_floats(values: Any, name: str) -> Any:
 
 
 def _is_frame(data: Any) -> bool:
-    return hasattr(data, "columns") and hasattr(data, "dtypes")
+    """A DataFrame of pandas or polars, or a table of Arrow."""
+    return hasattr(data, "columns") and (hasattr(data, "dtypes") or hasattr(data, "column_names"))
 
 
 def _is_nested_list(node: Any) -> bool:
@@ -88,7 +89,8 @@ def as_weights(sample_weight: Any) -> Any:
 def as_numbers(data: Any, name: str = "The data") -> Any:
     """An array of real numbers. A missing entry becomes NaN."""
     if _is_frame(data):
-        series = data.items() if hasattr(data, "items") else zip(data.columns, data, strict=True)
+        pair = (data.column_names, data.columns) if not hasattr(data, "dtypes") else (data.columns, data)
+        series = data.items() if hasattr(data, "items") else zip(*pair, strict=True)
         columns = [as_numbers(values, f"Column {label!r}") for label, values in series]
         return np.stack(columns, axis=1) if columns else np.empty((len(data), 0))
     if hasattr(data, "toarray"):

@@ -21,24 +21,34 @@ _WEIGHTS_PER_CHUNK = 1 << 18
 
 
 class Census(NamedTuple):
-    """The total weight, the most rows that it could stand for, and whether the weights can be used."""
+    """The total weight, the most rows that it could stand for, and whether the weights can be used.
+
+    For inference a weight counts as that many rows, once it is multiplied by `scale`. That is one, unless the weights
+    average less.
+    """
 
     weight: Float[Array, ""]
     rows: Float[Array, ""]
     valid: Bool[Array, ""]
+    scale: Float[Array, ""]
 
 
 def census(rows: Rows, n_rows: int) -> Census:
     if rows.weights is None:
         total = jnp.asarray(n_rows, working_dtype())
-        return Census(total, total, jnp.asarray(True))
+        return Census(total, total, jnp.asarray(True), jnp.ones_like(total))
     weight, used = rows.add_shards(weigh(rows))
     # A weight above one counts as repeated rows. A row of less weight is still a row.
     lightest = _weights_alone(rows).fold(
         lambda low, _, w: jnp.minimum(low, jnp.where(w > 0, w, 1).min()), jnp.ones_like(weight), 4
     )
     most_rows = jnp.minimum(weight / rows.join_shards(lightest[None]).min(), 1e30)
-    return Census(weight, most_rows, (weight / used >= 1 / WEIGHT_RANGE) & (weight / used <= WEIGHT_RANGE))
+    return Census(
+        weight,
+        most_rows,
+        (weight / used >= 1 / WEIGHT_RANGE) & (weight / used <= WEIGHT_RANGE),
+        jnp.maximum(used / weight, 1),
+    )
 
 
 def weigh(rows: Rows) -> tuple[Array, Array]:
@@ -126,8 +136,9 @@ class Counts(NamedTuple):
 
     def census(self) -> Census:
         weight, dtype = self.weight.sum(), working_dtype()
+        scale = np.asarray(max(self.used.sum() / weight, 1), dtype)
         most_rows = min(weight / self.lightest.min(), 1e30)
-        return Census(*jax.device_put((np.asarray(weight, dtype), np.asarray(most_rows, dtype), np.True_)))
+        return Census(*jax.device_put((np.asarray(weight, dtype), np.asarray(most_rows, dtype), np.True_, scale)))
 
 
 def count_batches(batches: Batches, mesh: Any) -> Counts:

@@ -120,7 +120,10 @@ class Batches:
         self.n_rows = seen
 
     def _from_stream(self) -> Iterator[tuple[str, Any, Any]]:
-        for index, batch in enumerate(self._data.make_batches()):
+        batches = self._data.make_batches()
+        if not isinstance(batches, Iterable) or 0 < len(getattr(batches, "shape", ())) < 3:
+            raise TypeError(f"make_batches must return an iterator over batches, not a {type(batches).__name__}.")
+        for index, batch in enumerate(batches):
             if self.weighted and not (isinstance(batch, tuple) and len(batch) == 2 and batch[1] is not None):
                 raise TypeError(f"In a weighted Stream each batch is (data, sample_weight), and batch {index} is not.")
             data, weights = batch if self.weighted else (batch, None)

@@ -91,7 +91,7 @@ class Keeper:
     def _read(self, blank: State) -> State:
         header, saved = archive.read(self._path, _KIND)
         for name, own in self._identity.items():
-            if (other := header["fit"].get(name)) != own:
+            if (other := header.get("fit", {}).get(name)) != own:
                 raise ValueError(
                     f"The checkpoint {self._path} is of a fit with {'other' if name == 'data' else 'another'} {name}: "
                     f"it has {other}, and this fit {own}. Use another path, or delete the file to start again."

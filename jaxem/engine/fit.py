@@ -137,7 +137,7 @@ def _fit_from_host(
 ) -> FitResult:
     source, mesh = loaded.source, loaded.source.mesh
     arguments = describe_arguments(settings, inputs) if checkpoint or hosts.spans_hosts(mesh) else {}
-    for name, text in arguments.items():
+    for name, text in (arguments | {"choice of a checkpoint or none": str(checkpoint is None)}).items():
         hosts.check_same(mesh, name, text)
     job = Job(settings, inputs._replace(source=source.resident()))
     if hosts.spans_hosts(mesh) and job.setup.sample[1].size >= source.n_rows:  # Only the sample shows all the rows.

@@ -1,6 +1,7 @@
 """`fit_online`: a whole fit to the first rows, then stepwise EM over the rest."""
 
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,11 +24,12 @@ from jaxem.engine.inputs import (
 )
 from jaxem.engine.model import Model, is_stochastic
 from jaxem.engine.online import OnlineEM, OnlineState, Schedule
+from jaxem.engine.result import FitResult, Status
 
 # The start is a whole fit to this many batches.
 _HEAD_BATCHES = 16
-# The first rows may fit worse than they did at the start by this much each, beyond what chance allows.
-_MOST_DRIFT = 0.05
+# On as many batches from all over the data, plain EM may gain this much per row beyond what chance allows.
+_MOST_GAIN, _CHECK_STEPS = 2e-3, 10
 
 
 def fit_online(
@@ -70,7 +72,7 @@ def fit_online(
     first_pass = pack(batches, size)
     blocks = list(itertools.islice(first_pass, _HEAD_BATCHES + 1))
     whole = len(blocks) <= _HEAD_BATCHES
-    head = joined([block.rows(slice(count)) for block, count in blocks[:_HEAD_BATCHES]])._replace(whole=whole)
+    head = _together(blocks[:_HEAD_BATCHES])._replace(whole=whole)
     try:
         start = fit(model, head, key=key, init=init, n_init=n_init, mesh=mesh, tol=1e-6 if whole else 1e-5)
     except ValueError:
@@ -78,8 +80,9 @@ def fit_online(
         raise
     state = em.update(em.init(start.params, head), head, key=key)
     if whole:
+        _warn_if_degenerate(start)
         return state._replace(params=start.params)
-    fitted_bound, state = float(state.bound), state._replace(step=jnp.int32(_HEAD_BATCHES))
+    state, spread = state._replace(step=jnp.int32(_HEAD_BATCHES)), _Spread(blocks[:-1])
 
     def steps(blocks: Any) -> Iterator[Array]:
         nonlocal state
@@ -89,20 +92,50 @@ def fit_online(
             yield sound
 
     for index in range(n_passes):
-        if not all(one_behind(steps(pack(batches, size) if index else itertools.chain(blocks[-1:], first_pass)))):
+        rest = pack(batches, size) if index else map(spread.see, itertools.chain(blocks[-1:], first_pass))
+        if not all(one_behind(steps(rest))):
             em.explain(batches)
         em = OnlineEM(model, schedule, total_weight=em.total_weight or float(state.weight))
     state = jax.device_put(jax.device_get(state))
-    _check_shuffled(em, state, head, fitted_bound, key)
+    _check(model, state.params, spread.rows(), size, key)
     return state
 
 
-def _check_shuffled(em: OnlineEM, state: OnlineState, head: Dataset, fitted: float, key: Any) -> None:
-    """In random order, the first rows are like all others, so the final parameters suit them too."""
-    final = em.update(em.init(state.params, head), head, key=key).bound
-    chance = 2 * sum(np.size(leaf) for leaf in jax.tree.leaves(state.params)) / head.n_rows
-    if not final >= fitted - chance - _MOST_DRIFT:
+def _together(blocks: list[tuple[Dataset, int]]) -> Dataset:
+    return joined([block.rows(slice(count)) for block, count in blocks])
+
+
+class _Spread:
+    """Keeps evenly spaced blocks of a pass whose length is not known."""
+
+    def __init__(self, first: list[tuple[Dataset, int]]) -> None:
+        self._kept, self._seen, self._stride = list(first), len(first), 1
+
+    def see(self, block: tuple[Dataset, int]) -> tuple[Dataset, int]:
+        if self._seen % self._stride == 0:
+            self._kept.append(block)
+        if len(self._kept) == 2 * _HEAD_BATCHES:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
+        self._seen += 1
+        return block
+
+    def rows(self) -> Dataset:
+        return _together([self._kept[i * len(self._kept) // _HEAD_BATCHES] for i in range(_HEAD_BATCHES)])
+
+
+def _check(model: Model, params: Any, rows: Dataset, batch_size: int, key: Any) -> None:
+    """In random order any rows are like all others, so the parameters must be nearly the best for these too."""
+    refit = fit(model, rows, key=key, init=params, max_iter=_CHECK_STEPS, tol=0, accelerate=False)
+    gain = float(refit.lower_bound - refit.history[0]) / float(np.sum(rows.weighted().weights))
+    chance = (10 + 2 * sum(np.size(leaf) for leaf in jax.tree.leaves(params))) / (_HEAD_BATCHES * batch_size)
+    if not gain <= chance + _MOST_GAIN and not is_stochastic(model):
         raise ValueError(
-            f"The first rows fit the final parameters worse than their own, by {fitted - final:.3g} each. Online EM "
-            "needs rows in random order, and batches that are not too small. Shuffle the data, or use fit."
+            f"Online EM ended {gain:.2g} per row short of the optimum for a sample of the data. It needs rows in "
+            "random order, no far outliers, and batches that are not too small. Shuffle the data, or use fit."
         )
+    _warn_if_degenerate(refit)
+
+
+def _warn_if_degenerate(result: FitResult) -> None:
+    if int(result.status) > Status.MAX_ITER:
+        warnings.warn(result.message, RuntimeWarning, stacklevel=3)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import numbers
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,11 +13,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxem.data.dataset import Sequences
 from jaxem.data.rows import Rows
 from jaxem.engine.model import thaw
 from jaxem.engine.plan import Settings
 from jaxem.engine.program import Inputs
-from jaxem.trees import working_dtype
+from jaxem.trees import per_row, working_dtype
 
 
 def describe_arguments(settings: Settings, inputs: Inputs) -> dict[str, str]:
@@ -55,9 +57,16 @@ def describe(value: Any) -> str:
 
 
 def _checksum(rows: Rows) -> tuple[Array, Array]:
+    if isinstance(rows.data, Sequences):  # Within a sequence the order does count.
+        x, first = rows.data
+        rows = replace(rows, data=(x, first, jnp.where(per_row(first, x), 0, jnp.roll(x, 1, axis=0))))
+
+    def words(leaf: Array) -> Array:
+        wide = leaf if leaf.dtype.itemsize >= 4 else leaf.astype(working_dtype())
+        return lax.bitcast_convert_type(wide, jnp.uint32).reshape(len(leaf), -1)
+
     def sums(chunk: Any, weights: Array) -> tuple[Array, Array]:
-        columns = [leaf.reshape(len(leaf), -1).astype(jnp.float32) for leaf in jax.tree.leaves((chunk, weights))]
-        bits = lax.bitcast_convert_type(jnp.concatenate(columns, axis=1), jnp.uint32)
+        bits = jnp.hstack([words(leaf) for leaf in jax.tree.leaves((chunk, weights))])
         places = _scramble(jnp.arange(1, bits.shape[1] + 1, dtype=jnp.uint32))
         hashes = _scramble(_scramble(bits + places).sum(1, dtype=jnp.uint32))
         return (weights > 0).sum(dtype=jnp.uint32), jnp.where(weights > 0, hashes, 0).sum(dtype=jnp.uint32)

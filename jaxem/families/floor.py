@@ -17,7 +17,17 @@ from jaxem.data.rows import Rows
 from jaxem.data.summaries import Least
 from jaxem.families.covariance import STRUCTURES, Structure
 from jaxem.kernels.frame import condition_limit
-from jaxem.kernels.linalg import Stack, diagonal, eigenvalues, is_positive_definite, with_diagonal
+from jaxem.kernels.linalg import (
+    Stack,
+    diagonal,
+    eigenvalues,
+    eigenvectors,
+    is_positive_definite,
+    product,
+    sandwich,
+    symmetric,
+    with_diagonal,
+)
 from jaxem.trees import working_dtype
 
 # The square of float32's resolution. Any more would widen narrow clusters that lie far apart.
@@ -27,14 +37,16 @@ _LEAST_SHARE = 1e-14
 _GRID_SHARE = 1e-2
 # But the grid never asks for more than this share of the column's total, so one component gets the sample variance.
 _MOST_SHARE = 0.1
-# The grid is read from this many sorted rows.
-_GRID_ROWS = 512
+# The grid is read from this many sorted rows. In fewer than the second number, a gap may be one between clusters.
+_GRID_ROWS, _FEWEST_GRID_ROWS = 512, 16
 # A constant column has no scale to go by. All components get the same variance, so the clusters do not depend on it.
 CONSTANT_VARIANCE = 1e-6
 # The ridge, as a share of the column's total variance. The same for all components, it favours none of them.
 _RIDGE = 1e-4
 # But it widens no component's own variance by more than this share.
 MOST_RIDGE = 1e-2
+# With missing values, eigenvalues are held at this many times the singular ones.
+CLIPPED = 3.0
 # From this share of the step squared on, a normal density adds up over the grid to within 0.3% of one.
 SMOOTH_SHARE = 1 / 3
 
@@ -62,10 +74,10 @@ class Before(NamedTuple):
     variances: Float[Array, "components dims"]
 
 
-def measure_grid(sample: Array, rows: Rows) -> Least:
+def measure_grid(sample: Rows, rows: Rows) -> Least:
     """The smallest gap between two values of each column. In data that was not rounded it is next to nothing.
 
-    It is infinite for a constant column.
+    It is infinite for a constant column, and zero where too few values repeat to show a grid.
     """
 
     def table(x: Array) -> Array:
@@ -74,8 +86,12 @@ def measure_grid(sample: Array, rows: Rows) -> Least:
     def smallest(gaps: Array) -> Array:
         return jnp.where(gaps > 0, gaps, jnp.inf).min(0, initial=jnp.inf)
 
-    ordered = jnp.sort(table(sample[:: -(-len(sample) // _GRID_ROWS)]), axis=0, stable=False)
-    step = smallest(jnp.diff(ordered, axis=0))
+    ordered = jnp.sort(table(sample.data[:: -(-len(sample) // _GRID_ROWS)]), axis=0, stable=False)
+    gaps, weights = jnp.diff(ordered, axis=0), jnp.asarray(sample.weights)[:, None]
+    observed = jnp.where((weights > 0) & ~jnp.isnan(table(sample.data)), jnp.maximum(weights, 1), 0).sum(0)
+    n_gaps = (gaps > 0).sum(0)
+    shown = (observed >= jnp.maximum(2 * (1 + n_gaps), _FEWEST_GRID_ROWS)) | (n_gaps == 0)
+    step = jnp.where(shown & ~jnp.isnan(ordered[0]), smallest(gaps), 0)
     if len(sample) > _GRID_ROWS:
         # Rare values lie at the ends, where a few rows can miss them or catch only one of a cluster.
         def narrow(step: Array, x: Array, weights: Array) -> Array:
@@ -84,6 +100,10 @@ def measure_grid(sample: Array, rows: Rows) -> Least:
 
         step = rows.fold(narrow, step, 4 * step.nbytes)
     return Least(step)
+
+
+def squared_steps(grid: Array) -> Array:
+    return jnp.square(jnp.where(jnp.isinf(grid), 0, grid))
 
 
 def column_moments(shares: Array, means: Array, variances: Array) -> tuple[Array, Array]:
@@ -107,14 +127,18 @@ def find_floor(
     noise = jnp.zeros_like(means) if before is None else _rounding_noise(shares, means, total, before)
     noise = noise.max(0, keepdims=True) if structure.shared else noise
     resolution = jnp.square(limits.eps / 2 * centre) + noise.max(0)
-    varies = structure.over_columns((total > resolution).astype(total.dtype)) > 0
+    grid, for_constant = jnp.zeros(()) if grid is None else grid, jnp.maximum(CONSTANT_VARIANCE, 4 * resolution)
+    # A constant column with missing values inherits some variance from the last step, so only the grid can tell it.
+    spread = (total > resolution) & ~(jnp.isinf(grid) & (total <= 2 * for_constant))
+    varies = structure.over_columns(spread.astype(total.dtype)) > 0
 
-    rounded = 0 if grid is None else jnp.minimum(_GRID_SHARE * jnp.square(grid), _MOST_SHARE * total)
+    rounded = jnp.minimum(_GRID_SHARE * squared_steps(grid), _MOST_SHARE * total)
     if structure.isotropic:  # One finely measured column is enough to tell a component's one variance.
-        rounded = jnp.where(total > resolution, rounded, jnp.inf).min() / len(total)
+        rounded = jnp.where(spread, rounded, jnp.inf).min() / len(total)
     least = jnp.maximum(structure.over_columns(jnp.maximum(_LEAST_SHARE * total, noise)), rounded)
-    for_constant = structure.over_columns(jnp.maximum(CONSTANT_VARIANCE, 4 * resolution))
-    return Floor(jnp.where(varies, jnp.maximum(least, 16 * limits.tiny), for_constant), total, ~varies)
+    return Floor(
+        jnp.where(varies, jnp.maximum(least, 16 * limits.tiny), structure.over_columns(for_constant)), total, ~varies
+    )
 
 
 def for_one_column(mean: Array, total: Array, grid: Array) -> Array:
@@ -147,6 +171,20 @@ def apply_floor(stack: Stack, floor: Floor) -> Stack:
     return with_diagonal(stack, variances + jnp.where(sound[:, None], 0, _ridge(variances, floor)))
 
 
+def clip_correlations(stack: Stack) -> Stack:
+    """Raises small eigenvalues of the correlation matrix to a level that needs no ridge.
+
+    With missing values, each covariance inherits from the one before. It would sink back slowly after a ridge, and
+    never settle.
+    """
+    scale = jnp.sqrt(jnp.maximum(diagonal(stack), jnp.finfo(stack.dtype).tiny))
+    scale = scale[:, :, None] * scale[:, None, :]
+    correlation = lax.stop_gradient(stack / scale)
+    axes = eigenvectors(correlation)
+    lack = jnp.maximum(CLIPPED * singular_below(stack.dtype) - diagonal(sandwich(axes.mT, correlation)), 0)
+    return stack + scale * symmetric(product(axes * lack[:, None, :], axes.mT))
+
+
 def _ridge(variances: Array, floor: Floor) -> Array:
     ridge = jnp.clip(_RIDGE * floor.total, 3 * singular_below(variances.dtype) * variances, MOST_RIDGE * variances)
     return jnp.where(floor.constant, 0, ridge)
@@ -159,7 +197,7 @@ def has_ridge(stack: Stack, floor: Floor) -> Bool[Array, " components"]:
     return ~is_positive_definite(with_diagonal(stack, diagonal(stack) - 1.5 * _ridge(diagonal(stack), floor)))
 
 
-def null_directions(stack: Stack, least: Array) -> Int[Array, " components"]:
+def null_directions(stack: Stack, least: Array, margin: float = 1) -> Int[Array, " components"]:
     """In how many directions each unfloored covariance has no spread that the floor would leave alone."""
     variances = diagonal(stack)
     flat = variances <= least
@@ -167,4 +205,4 @@ def null_directions(stack: Stack, least: Array) -> Int[Array, " components"]:
         return flat.sum(1)
     scale = jnp.where(flat, 0, lax.rsqrt(jnp.where(flat, 1, variances)))
     correlation = jnp.nan_to_num(stack * scale[:, :, None] * scale[:, None, :])
-    return (eigenvalues(correlation) < singular_below(stack.dtype)).sum(1)
+    return (eigenvalues(correlation) < margin * singular_below(stack.dtype)).sum(1)

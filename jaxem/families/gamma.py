@@ -13,12 +13,12 @@ from jaxem.data.dataset import Dataset
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Health
 from jaxem.families.builtin import check_positive
-from jaxem.families.columns import ColumnSums
 from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import ByComponent, Evaluated, Evaluator, PerComponent, Table, health, say
 from jaxem.families.priors import GammaPrior
 from jaxem.kernels.special import digamma_gap, excess, shape_from_gap, solve_positive, stirling
-from jaxem.kernels.xla.layout import entrywise
+from jaxem.kernels.xla.layout import ROWS_FIRST, entrywise
+from jaxem.precision import matmul
 from jaxem.trees import divide_or
 
 Columns = Float[Array, "components dims"]
@@ -153,10 +153,15 @@ class Gamma(TwoForms):
         return GammaPrior(shape=1.01)
 
     def survey(self, sample: Rows, rows: Rows) -> Any:
-        return ColumnSums.survey(sample, rows) if self._prior and self._prior.rate is None else None
+        """The harmonic mean, which the smallest component decides."""
+
+        def sums(chunk: Array, weights: Array) -> tuple[Array, Array]:
+            return matmul(weights, 1 / ROWS_FIRST.read(chunk, weights.dtype)), weights.sum()
+
+        return rows.sum(sums, 8 * sample.data[0].size) if self._prior and self._prior.rate is None else None
 
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "Gamma":
-        return self if found is None else replace(self, _prior=self._prior.peaking_at(1 / found.moments(sample)[0]))
+        return self if found is None else replace(self, _prior=self._prior.peaking_at(jnp.divide(*found)))
 
     def embed(self, x: Table, weights: Array) -> tuple[Table, bool]:
         return jnp.log(x), True

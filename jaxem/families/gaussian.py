@@ -102,13 +102,17 @@ class Gaussian(BuiltIn):
     def structure(self) -> Structure:
         return STRUCTURES[self.covariance]
 
+    @property
+    def _clips(self) -> bool:
+        return self.missing and self.structure.correlated
+
     def survey(self, sample: Rows, rows: Rows) -> Any:
-        grid = floor.measure_grid(sample.data, rows) if self.grid is None and self.reg_covar is None else None
+        grid = floor.measure_grid(sample, rows) if self.grid is None and self.reg_covar is None else None
         return grid, self._prior and self._prior.survey(sample, rows)
 
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "Gaussian":
         gaps, moments = found
-        grid = self.grid if gaps is None else jnp.nan_to_num(gaps.values, posinf=0)
+        grid = self.grid if gaps is None else gaps.values if self.missing else jnp.nan_to_num(gaps.values, posinf=0)
         return replace(self, grid=grid, _prior=self._prior and self._prior.completed(sample, moments, n_components))
 
     def form(self, params: GaussianParams) -> Centred:
@@ -188,12 +192,17 @@ class Gaussian(BuiltIn):
             return GaussianParams(means, params.covariances)
         live = (self.structure.over_components(mass) > 0) | (self._prior is not None)
         if self.reg_covar is None:
-            stack = floor.apply_floor(stack, limits)
+            stack = floor.apply_floor(floor.clip_correlations(stack) if self._clips else stack, limits)
         else:
             stack = self._regularise(stack, jnp.maximum(diagonal(stack), 0))
         stack = jnp.where(per_row(live, stack), stack, self.stack(params))
         counts = mass if self._prior is None else mass + 1 + self._prior.extra_scatter(self.structure)[1]
-        return GaussianParams(means, self._constrain(stack, counts, params))
+        covariances = self._constrain(stack, counts, params, limits.constant)
+        if self.structure.code and self.structure.correlated and self.reg_covar is None:
+            covariances = floor.apply_floor(
+                covariances, limits
+            )  # Shared axes or shapes can make a sound matrix singular.
+        return GaussianParams(means, covariances)
 
     def rebase(self, mass: PerComponent, stats: GaussianStats, old: GaussianParams, new: GaussianParams) -> Any:
         shift = new.means - old.means
@@ -249,7 +258,9 @@ class Gaussian(BuiltIn):
         within = (per_row(structure.over_components(shares), stack) * stack).sum(0, keepdims=True)
         whole = within + structure.over_columns(outer(shares[:, None] * offsets, offsets, within).sum(0, keepdims=True))
         least = jnp.where(limits.constant, jnp.inf, jnp.concatenate([limits.least, limits.least.min(0)[None]]))
-        counts = floor.null_directions(jnp.concatenate([stack, whole]), least)
+        counts = floor.null_directions(
+            jnp.concatenate([stack, whole]), least, 1.2 * floor.CLIPPED if self._clips else 1
+        )
 
         rows = shares * n_rows
         empty = rows < EMPTY_ROWS
@@ -284,7 +295,10 @@ class Gaussian(BuiltIn):
     def widened(self, params: GaussianParams, weights: PerComponent) -> GaussianParams:
         if self.grid is None:
             return params
-        stack, extra = self.stack(params), self.structure.over_columns(floor.SMOOTH_SHARE * jnp.square(self.grid))
+        stack, extra = (
+            self.stack(params),
+            self.structure.over_columns(floor.SMOOTH_SHARE * floor.squared_steps(self.grid)),
+        )
         stack = with_diagonal(stack, diagonal(stack) + extra * jnp.logical_or(*self._floored(params, weights)))
         return params._replace(covariances=self.structure.unstack(stack))
 
@@ -304,8 +318,8 @@ class Gaussian(BuiltIn):
             self._prior.checked(self.structure, dataset.dims)
         if not is_traced(dataset):
             check_spread(dataset)
-            if self.missing and dataset.whole:
-                check_observed(dataset)
+        if self.missing:
+            check_observed(dataset)
 
     def check_rows(self, dataset: Dataset) -> None:
         check_finite(dataset, self.missing, "" if self.missing else " For missing values, use Gaussian(missing=True).")
@@ -319,10 +333,13 @@ class Gaussian(BuiltIn):
     def check_values(self, params: GaussianParams) -> None:
         self.structure.check(np.asarray(params.covariances))
 
-    def _constrain(self, stack: Stack, counts: Array, previous: GaussianParams) -> Array:
+    def _constrain(self, stack: Stack, counts: Array, previous: GaussianParams, constant: Any = None) -> Array:
         """The best covariances that share what the structure says, in their own shape."""
         if code := self.structure.code:
-            stack = parsimony.constrain(code, stack, counts / counts.sum(), self.stack(previous))
+            before = self.stack(previous)
+            if constant is None:
+                constant = (jnp.ptp(previous.means, 0) == 0) & (jnp.ptp(diagonal(before), 0) == 0)
+            stack = parsimony.constrain(code, stack, counts / counts.sum(), before, constant & (code[1] != "I"))
         return self.structure.unstack(stack)
 
     def stack(self, params: GaussianParams) -> Stack:

@@ -26,10 +26,13 @@ from jaxem.kernels.xla.layout import materialise
 from jaxem.precision import matmul
 from jaxem.trees import divide_or, one_hot, per_row
 
-# The least share of a column's variance that is noise. A Heywood case would otherwise take it to zero.
-_LEAST_NOISE = 1e-6
-# A start takes this many steps on its partition, from random loadings and this share of noise.
-_START_STEPS, _START_NOISE = 4, 0.1
+# The least share of a column's variance that is noise, in roundings. A Heywood case would otherwise take it to zero.
+_LEAST_NOISE = 8
+# Spherical noise may be that of the narrowest column, so only the rounding of the residuals limits its deviation.
+_LEAST_DEVIATION = 64
+# A start takes this many steps on its partition, from random loadings and this share of noise. It is small, since
+# a factor that is weaker than the noise shrinks geometrically, and would stall the fit at a saddle.
+_START_STEPS, _START_NOISE = 4, 1e-3
 
 
 class LowRankParams(NamedTuple):
@@ -149,13 +152,11 @@ class LowRankGaussian(BuiltIn):
         def improve(step: Array, params: LowRankParams) -> LowRankParams:
             evaluate, cost, _ = self.evaluator(params)
             stats = rows.sum(lambda c, w: evaluate(c[0])[1](one_hot(c[1], w, n_components)), cost)
-            new = self.m_step(params, mass, stats)
-            # A part with few rows must not begin collapsed.
-            return new._replace(
-                noise_variances=jnp.maximum(new.noise_variances, variances / per_row(mass + 1, variances))
-            )
+            return self.m_step(params, mass, stats)
 
-        return lax.fori_loop(0, _START_STEPS, improve, LowRankParams(means, loadings, _START_NOISE * variances))
+        found = lax.fori_loop(0, _START_STEPS, improve, LowRankParams(means, loadings, _START_NOISE * variances))
+        few = per_row(mass < 2 * (self.n_factors + 2), variances)  # Such a part would begin collapsed.
+        return found._replace(noise_variances=jnp.where(few, variances / 2, found.noise_variances))
 
     def chart(self, params: LowRankParams, weights: PerComponent) -> Chart:
         noise, least = self._noise(params), self._least(params, weights)
@@ -201,9 +202,11 @@ class LowRankGaussian(BuiltIn):
         return (n_components, dims), (n_components, dims, self.n_factors), self._structure.shape(n_components, dims)
 
     def free_numbers(self, params: LowRankParams) -> tuple[int, ...]:
-        """A rotation of the factors changes nothing, so it is not counted."""
+        """A rotation of the factors changes nothing, so it is not counted. No more count than in a full matrix."""
         means, loadings, noise = super().free_numbers(params)
-        return means, loadings - len(params.means) * math.comb(self.n_factors, 2), noise
+        components, dims = np.shape(params.means)
+        whole = components * math.comb(dims + 1, 2)
+        return means, min(loadings - components * math.comb(self.n_factors, 2), whole - noise), noise
 
     def check_values(self, params: LowRankParams) -> None:
         check_positive(params, "noise_variances")
@@ -234,7 +237,9 @@ class LowRankGaussian(BuiltIn):
     def _least(self, params: LowRankParams, shares: Array) -> Array:
         variances = self._noise(params) + jnp.square(params.loadings).sum(2)
         limits = floor.find_floor(self._structure, self._grid, shares, params.means, variances)
-        return lax.stop_gradient(jnp.maximum(limits.least, _LEAST_NOISE * self._structure.over_columns(variances)))
+        eps = jnp.finfo(variances.dtype).eps
+        share = _LEAST_NOISE * eps if self.noise == "diag" else (_LEAST_DEVIATION * eps) ** 2
+        return lax.stop_gradient(jnp.maximum(limits.least, share * self._structure.over_columns(variances)))
 
 
 def _canonical(loadings: Array, noise: Array) -> Array:

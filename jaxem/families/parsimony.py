@@ -6,12 +6,12 @@ Each function takes the components' own covariances and their shares of the rows
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxem.kernels import jacobi
-from jaxem.kernels.linalg import Stack, diagonal, factor, sandwich, symmetric
+from jaxem.kernels.linalg import Stack, diagonal, factor, sandwich, symmetric, with_diagonal
 from jaxem.precision import matmul
-from jaxem.trees import per_row
+from jaxem.trees import divide_or, per_row
 
 Spectra = Float[Array, "components dims"]
 
@@ -21,57 +21,79 @@ _TURNS = 12
 _SWEEPS = 3
 
 
-def constrain(code: str, stack: Stack, shares: Array, previous: Stack) -> Stack:
+def constrain(code: str, stack: Stack, shares: Array, previous: Stack, constant: Bool[Array, " dims"]) -> Stack:
+    """A `constant` column has no say in any volume or shape, and keeps its variance."""
     if stack.ndim == 2:
-        return _spectra(code, stack, shares)
+        return jnp.where(constant, stack, _spectra(code, stack, shares, ~constant))
     if code == "VEE":
-        return _proportional(stack, shares)
-    if code == "EVV":
-        return stack * per_row(_equal_volumes(jnp.square(diagonal(factor(stack)[0])), shares), stack)
-    spectra, axes = jacobi.diagonalise(stack) if code[2] == "V" else _common_axes(code, stack, shares, previous)
-    return symmetric(matmul(axes * _spectra(code, spectra, shares)[:, None, :], axes.mT))
+        found = _proportional(stack, shares, ~constant)
+    elif code == "EVV":
+        found = stack * per_row(_equal_volumes(jnp.square(diagonal(factor(stack)[0])), shares, ~constant), stack)
+    else:
+        counted, own = jnp.arange(len(constant)) < (~constant).sum(), _sorted_last(stack, constant)
+        if code[2] == "V":
+            spectra, axes = jacobi.diagonalise(own)
+        else:
+            spectra, axes = _common_axes(code, own, shares, _sorted_last(previous, constant), counted)
+        found = symmetric(matmul(axes * _spectra(code, _positive(spectra, own), shares, counted)[:, None, :], axes.mT))
+    return jnp.where(constant | constant[:, None], stack, found)
 
 
-def _spectra(code: str, own: Spectra, shares: Array) -> Spectra:
+def _sorted_last(stack: Stack, constant: Array) -> Stack:
+    """With the least eigenvalues along the constant columns."""
+    return with_diagonal(jnp.where(constant | constant[:, None], 0, stack), jnp.where(constant, 0, diagonal(stack)))
+
+
+def _spectra(code: str, own: Spectra, shares: Array, counted: Array) -> Spectra:
     """The variances along given axes."""
     if code[:2] == "VV":
         return own
     if code[:2] == "EV":
-        return own * _equal_volumes(own, shares)[:, None]
+        return own * _equal_volumes(own, shares, counted)[:, None]
     if code[:2] == "VE":
-        return _proportional(own, shares)
+        return _proportional(own, shares, counted)
     return jnp.broadcast_to(_pooled(own, shares), own.shape)
+
+
+def _mean(values: Spectra, counted: Array) -> Array:
+    return divide_or(jnp.where(counted, values, 0).sum(1), counted.sum(), 1)
+
+
+def _positive(spectra: Spectra, stack: Stack) -> Spectra:
+    """The floor leaves no variance this small in any direction. Only rounding can."""
+    least = jnp.where(diagonal(stack) > 0, diagonal(stack), diagonal(stack).max() + 1).min(1, keepdims=True)
+    return jnp.maximum(spectra, jnp.finfo(stack.dtype).eps * least)
 
 
 def _pooled(stack: Stack, shares: Array) -> Stack:
     return (per_row(shares, stack) * stack).sum(0, keepdims=True)
 
 
-def _equal_volumes(own: Spectra, shares: Array) -> Array:
+def _equal_volumes(own: Spectra, shares: Array, counted: Array) -> Array:
     """The factor that brings each component's geometric mean variance to the mean of those."""
-    volumes = jnp.exp(jnp.log(own / own.max(0)).mean(1))
+    volumes = jnp.exp(_mean(jnp.log(own / own.max(0)), counted))
     return (shares * volumes).sum() / volumes
 
 
-def _proportional(stack: Stack, shares: Array) -> Stack:
+def _proportional(stack: Stack, shares: Array, counted: Array) -> Stack:
     """λ_k C."""
 
     def turn(_: Array, carry: tuple[Array, Stack]) -> tuple[Array, Stack]:
         common = _pooled(stack, shares / carry[0])
-        return diagonal(sandwich(factor(common)[1], stack)).mean(1), common
+        return _mean(diagonal(sandwich(factor(common)[1], stack)), counted), common
 
     volumes, common = lax.fori_loop(0, _TURNS, turn, (jnp.ones_like(shares), stack[:1]))
     return per_row(volumes, stack) * common
 
 
-def _common_axes(code: str, stack: Stack, shares: Array, previous: Stack) -> tuple[Spectra, Stack]:
+def _common_axes(code: str, stack: Stack, shares: Array, previous: Stack, counted: Array) -> tuple[Spectra, Stack]:
     """Common principal components, by the pairwise rotations of Flury and Gautschi (1986)."""
     # Any blend of the previous covariances has their axes. An uneven one has no equal eigenvalues by accident.
-    blend = (1 + jnp.arange(len(stack)) * 0.618 % 1) / diagonal(previous).sum(1)
+    blend = divide_or(1 + jnp.arange(len(stack)) * 0.618 % 1, diagonal(previous).sum(1), 1)
     axes = jacobi.diagonalise(_pooled(previous, blend))[1]
 
     def sweep(_: Array, carry: tuple[Stack, Stack]) -> tuple[Stack, Stack]:
-        pull = shares[:, None] / _spectra(code, diagonal(carry[0]), shares)
+        pull = shares[:, None] / _spectra(code, _positive(diagonal(carry[0]), stack), shares, counted)
         return jacobi.sweep(*carry, lambda _, partner: pull - pull[:, partner])
 
     turned, axes = lax.fori_loop(0, _SWEEPS, sweep, (symmetric(sandwich(axes.mT, stack)), axes))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxem.data.checks import check_observed
 from jaxem.data.dataset import Dataset
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart
@@ -29,6 +30,9 @@ from jaxem.kernels.special import deviance, log_factorial, safe_log, safe_sqrt, 
 from jaxem.kernels.xla.layout import entrywise
 from jaxem.precision import matmul
 from jaxem.trees import divide_or
+
+# JAX's sampler cancels in float32 beyond this rate, where a normal draw with the right skew errs by about 1 / rate.
+_LARGE_RATE = 1e4
 
 
 class PoissonParams(NamedTuple):
@@ -105,7 +109,10 @@ class Poisson(TwoForms):
         return jnp.sqrt(filled(x, weights)), False
 
     def sample(self, params: PoissonParams, key: Array, labels: Int[Array, " rows"]) -> Int[Array, "rows dims"]:
-        return jax.random.poisson(key, params.rates[labels])
+        rates = params.rates[labels]
+        z = jax.random.normal(key, rates.shape, rates.dtype)
+        large = jnp.round(rates + jnp.sqrt(rates) * z + (z * z - 1) / 6).astype(int)
+        return jnp.where(rates > _LARGE_RATE, large, jax.random.poisson(key, jnp.minimum(rates, _LARGE_RATE)))
 
     def expected(self, params: PoissonParams, x: Table, resp: ByComponent) -> Table:
         return matmul(resp.T, params.rates)
@@ -120,6 +127,7 @@ class Poisson(TwoForms):
     def check_data(self, dataset: Dataset) -> None:
         if self._prior is not None:
             self._prior.checked(dataset.dims)
+        check_observed(dataset)
 
     def check_rows(self, dataset: Dataset) -> None:
         check_counts(dataset, np.inf, "Poisson takes whole numbers from 0, or NaN for a missing one")

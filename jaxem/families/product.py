@@ -44,6 +44,8 @@ class Product(Family):
         columns = tuple(tuple(np.ravel(group).tolist()) for group in self.columns)
         object.__setattr__(self, "families", tuple(self.families))
         object.__setattr__(self, "columns", columns)
+        if any(isinstance(family, type | str) for family in self.families):
+            raise TypeError(f"families must be objects such as jaxem.Poisson(), not {self.families}.")
         used = [column for group in columns for column in group]
         if len(columns) != len(self.families) or not all(columns) or set(used) != set(range(len(used))):
             raise ValueError(

@@ -28,6 +28,7 @@ from jaxem.families.family import (
     say,
 )
 from jaxem.families.least_squares import Residuals
+from jaxem.kernels.linalg import diagonal, factor, with_diagonal
 from jaxem.kernels.xla.layout import BY_COMPONENT
 from jaxem.precision import matmul
 from jaxem.trees import divide_or, first_largest, is_traced, one_hot
@@ -45,17 +46,22 @@ class LinearRegressionParams(NamedTuple):
 
 
 class RegressionStats(NamedTuple):
-    """Those of the inputs (x − centre, 1), and the centre times the mass."""
+    """Those of the inputs (whiten (x − centre), 1); and the centre and that matrix, each times the mass."""
 
     residuals: Residuals
     centre: Float[Array, "components predictors"]
+    whiten: Float[Array, "predictors predictors"]
 
 
 class _Columns(NamedTuple):
-    """The data's means and standard deviations, with the response last; and its least variance."""
+    """The data's means, with the response last; the predictors' Cholesky factor and its inverse; the least variance.
+
+    In whitened predictors, even powers of one variable leave the normal equations accurate.
+    """
 
     means: Array
-    spreads: Array
+    root: Array
+    whiten: Array
     least: Array
 
 
@@ -82,6 +88,7 @@ class LinearRegression(BuiltIn):
 
     def evaluator(self, params: LinearRegressionParams) -> Evaluator:
         (slopes, intercepts, variances), centre = params, self._centre(params)
+        whiten = self._frame(params)[1]
         level = intercepts - centre[-1] + (slopes * centre[:-1]).sum(1)
 
         def evaluate(x: Table) -> Evaluated:
@@ -89,13 +96,13 @@ class LinearRegression(BuiltIn):
             errors = table[-1] - level[:, None] - matmul(slopes, table[:-1])
 
             def statistics(resp: ByComponent) -> RegressionStats:
-                z, weighted = table.at[-1].set(1), resp * errors
+                z, weighted = jnp.vstack([matmul(whiten, table[:-1]), jnp.ones(len(x), x.dtype)]), resp * errors
                 sums = (
                     matmul(resp[:, None] * z, z.T),
                     matmul(weighted, z.T)[:, None],
                     (weighted * errors).sum(1)[:, None],
                 )
-                return RegressionStats(Residuals(*sums), resp.sum(1)[:, None] * centre[:-1])
+                return RegressionStats(Residuals(*sums), resp.sum(1)[:, None] * centre[:-1], resp.sum() * whiten)
 
             return -0.5 * (errors * errors / variances[:, None] + jnp.log(2 * math.pi * variances)[:, None]), statistics
 
@@ -105,7 +112,7 @@ class LinearRegression(BuiltIn):
         free = ["coefficients" not in self._fixed] * params.coefficients.shape[1] + ["intercepts" not in self._fixed]
         change = stats.residuals.step(np.array(free)) * (mass > 0)[:, None, None]
         squares = jnp.maximum(stats.residuals.after(change).squares, stats.residuals.rounding())[:, 0]
-        slopes, level = change[:, 0, :-1], change[:, 0, -1]
+        slopes, level = matmul(change[:, 0, :-1], stats.whiten / mass.sum()), change[:, 0, -1]
         return LinearRegressionParams(
             params.coefficients + slopes,
             params.intercepts + level - (slopes * divide_or(stats.centre, mass[:, None], 0)).sum(1),
@@ -143,18 +150,18 @@ class LinearRegression(BuiltIn):
         return jnp.where(index % 2 == 1, first_largest(-errors), labels)
 
     def chart(self, params: LinearRegressionParams, weights: PerComponent) -> Chart:
-        centre = self._centre(params)
-        spreads = jnp.ones_like(centre) if self._columns is None else self._columns.spreads.at[-1].set(1)
-        scale, spread = jnp.sqrt(say(weights) / params.variances)[:, None] * spreads, jnp.sqrt(0.5 * say(weights))
+        centre, whiten = self._centre(params), self._frame(params)[1]
+        scale, spread = jnp.sqrt(say(weights) / params.variances)[:, None], jnp.sqrt(0.5 * say(weights))
 
         def to_free(other: LinearRegressionParams) -> tuple[Array, Array]:
             return scale * self._change(params, other), spread * jnp.log(other.variances / params.variances)
 
         def from_free(free: tuple[Array, Array]) -> LinearRegressionParams:
             change, least = free[0] / scale, jnp.minimum(self._least(params), params.variances)
+            slopes = matmul(change[:, :-1], whiten)
             return LinearRegressionParams(
-                params.coefficients + change[:, :-1],
-                params.intercepts + change[:, -1] - (change[:, :-1] * centre[:-1]).sum(1),
+                params.coefficients + slopes,
+                params.intercepts + change[:, -1] - (slopes * centre[:-1]).sum(1),
                 jnp.maximum(params.variances * jnp.exp(free[1] / spread), least),
             )
 
@@ -168,12 +175,15 @@ class LinearRegression(BuiltIn):
         return health(free & at_floor[:, None], mass, n_rows, free * (self.dims(params) + 1.5))
 
     def survey(self, sample: Rows, rows: Rows) -> Any:
-        return ColumnSums.survey(sample, rows), floor.measure_grid(sample.data, rows)
+        return ColumnSums.survey(sample, rows, products=True), floor.measure_grid(sample, rows)
 
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "LinearRegression":
-        means, variances = jax.lax.stop_gradient(found[0].moments(sample))
-        least = floor.for_one_column(means[-1], variances[-1], jnp.nan_to_num(found[1].values[-1], posinf=0))
-        return replace(self, _columns=_Columns(means, jnp.sqrt(jnp.where(variances > 0, variances, 1)), least))
+        means, covariance = jax.lax.stop_gradient(found[0].moments(sample))
+        least = floor.for_one_column(means[-1], covariance[-1, -1], jnp.nan_to_num(found[1].values[-1], posinf=0))
+        own = covariance[None, :-1, :-1]
+        wider = (1 + floor.singular_below(own.dtype) * len(means)) * diagonal(own)
+        (root,), (whiten,) = factor(with_diagonal(own, jnp.where(wider > 0, wider, 1)))
+        return replace(self, _columns=_Columns(means, root, whiten, least))
 
     def sample(self, params: LinearRegressionParams, key: Array, labels: Array) -> Any:
         raise NotImplementedError("LinearRegression has no model of the predictors, so it cannot draw rows.")
@@ -205,10 +215,19 @@ class LinearRegression(BuiltIn):
             return jnp.zeros(self.dims(params), params.variances.dtype)
         return self._columns.means
 
+    def _frame(self, params: LinearRegressionParams) -> tuple[Array, Array]:
+        identity = jnp.eye(self.dims(params) - 1, dtype=params.variances.dtype)
+        return (identity, identity) if self._columns is None else (self._columns.root, self._columns.whiten)
+
     def _change(self, old: LinearRegressionParams, new: LinearRegressionParams) -> Array:
-        """In the slopes, then in the level at the centre."""
+        """In the slopes of the whitened predictors, then in the level at the centre."""
         slopes = new.coefficients - old.coefficients
-        return jnp.column_stack([slopes, new.intercepts - old.intercepts + (slopes * self._centre(old)[:-1]).sum(1)])
+        return jnp.column_stack(
+            [
+                matmul(slopes, self._frame(old)[0]),
+                new.intercepts - old.intercepts + (slopes * self._centre(old)[:-1]).sum(1),
+            ]
+        )
 
     def _least(self, params: LinearRegressionParams) -> Array:
         """The floor, or the rounding of an intercept if that is more."""

@@ -65,7 +65,9 @@ class StudentT(BuiltIn):
 
     def __post_init__(self) -> None:
         Gaussian(self.covariance)
-        if isinstance(self.df, str) or (isinstance(self.df, numbers.Real) and not 0 < self.df < math.inf):
+        if isinstance(self.df, str | list | tuple) or (
+            isinstance(self.df, numbers.Real) and not 0 < self.df < math.inf
+        ):
             raise ValueError(f"df must be None or a number above zero, not {self.df!r}.")
         if isinstance(self.df, int):
             object.__setattr__(self, "df", float(self.df))

@@ -17,7 +17,7 @@ from jaxem.families.priors import Dirichlet
 from jaxem.kernels.special import deviance, log_factorial, safe_log, safe_sqrt, stirling_of_count
 from jaxem.kernels.xla.layout import entrywise
 from jaxem.precision import matmul
-from jaxem.trees import divide_or, is_traced, per_row
+from jaxem.trees import divide_or, per_row
 
 Cells = Float[Array, "components groups levels"]
 
@@ -140,8 +140,7 @@ class Tallies(TwoForms):
         slots = self.slots(dataset.dims)
         if self._prior is not None:
             self.concentration().checked(slots.shape)
-        if dataset.whole and not is_traced(dataset):
-            check_observed(dataset)
+        check_observed(dataset)
 
     def _by_feature(self, params: Params) -> tuple[Array, np.ndarray]:
         """Each feature's probability, and its group."""

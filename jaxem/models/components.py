@@ -164,6 +164,10 @@ class Components(ABC):
             raise TypeError(f"family must subclass jaxem.Family, which {type(self.family).__name__} does not.")
         if not isinstance(self.prior, Prior | None):
             raise TypeError(f"prior must be a jaxem.Prior(weights, components), not a {type(self.prior).__name__}.")
+        if not isinstance(self._weights_prior, Dirichlet | None):
+            raise TypeError(
+                f"Prior.weights must be a Dirichlet or None, not {self._weights_prior!r}. Did you mean components=?"
+            )
         fixed = tuple(name for name in self.fixed if name not in self._own_fields)
         return self.family.constrained(fixed, self.prior and self.prior.components)
 

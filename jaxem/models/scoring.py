@@ -60,15 +60,19 @@ def score_blocks(scorer: Scorer, model: Any, params: Params, batches: Any) -> It
 
 
 def write(parts: Iterator[np.ndarray], out: Any, n_rows: int | None) -> Any:
+    if not hasattr(out, "dtype") or isinstance(out, jax.Array):
+        raise TypeError(f"out must be an array that can be written to, not a {type(out).__name__}.")
     written = 0
     for part in parts:
         needed = written + len(part) if n_rows is None else n_rows
         if out.shape[1:] != part.shape[1:] or out.shape[0] < needed or n_rows not in (None, out.shape[0]):
             shape = ("N" if n_rows is None else n_rows, *part.shape[1:])
             raise ValueError(f"out must have shape {shape}, with a row for each of the data's, not {out.shape}.")
-        if out.dtype.kind != "f" and (part.astype(out.dtype) != part).any():
+        with np.errstate(all="ignore"):
+            stored = part.astype(out.dtype)
+        if ((np.isinf(stored) & np.isfinite(part)) if out.dtype.kind == "f" else stored != part).any():
             raise TypeError(f"out has type {out.dtype}, which cannot hold these {part.dtype} values.")
-        out[written : written + len(part)] = part
+        out[written : written + len(part)] = stored
         written += len(part)
     if written < out.shape[0]:
         raise ValueError(f"out has {out.shape[0]:,} rows, but the stream gave only {written:,}.")

@@ -163,6 +163,8 @@ class VariationalMixture(FiniteLatent):
     def read(self, data: Any, sample_weight: Any) -> Dataset:
         if not isinstance(self.family, Gaussian) or self.family.structure.code:
             raise TypeError(f"family must be a Gaussian that is full, tied, diag or spherical, not {self.family!r}.")
+        if not isinstance(self.prior, NormalInverseWishart):
+            raise TypeError(f"The prior of a VariationalMixture is a NormalInverseWishart, not {self.prior!r}.")
         return self._plain.read(data, sample_weight)
 
     def survey(self, sample: Rows, rows: Rows) -> Any:

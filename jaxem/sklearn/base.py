@@ -3,6 +3,7 @@
 import copy
 import warnings
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import jax
@@ -149,7 +150,8 @@ class Estimator(BaseEstimator, ABC):
     def to_jaxem(self) -> tuple[Any, Any]:
         """The fitted `(model, params)`, for jaxem's own functions."""
         check_is_fitted(self)
-        return self._model(self._family(), fitted=True), self._params_of(self)
+        family = replace(self._family(), missing=getattr(self, "_saw_nan", False))
+        return self._model(family, fitted=True), self._params_of(self)
 
     def to_sklearn(self) -> Any:
         """A fitted estimator of scikit-learn's own class."""
@@ -191,6 +193,7 @@ class Estimator(BaseEstimator, ABC):
                 f"Leave reg_covar as None, or decrease the number of components. {result.message}"
             )
         self._store(result.params)
+        self._saw_nan = model.family.missing
         n_passes = int(result.n_iter)
         self.n_samples_seen_, unit = weight, self._bound_unit(weight)
         self.n_iter_, self.converged_ = n_passes, bool(result.status == Status.CONVERGED or n_passes < self.max_iter)

@@ -26,6 +26,14 @@ def test_the_narrow_column_decides_and_one_compilation_serves_every_size():
     assert (np.diff(totals) > 0).all() and "* Mixture Gaussian full     2" in repr(selection)
 
 
+def test_validation_columns_are_checked_and_each_model_has_its_own_checkpoint(tmp_path):
+    frame = pd.DataFrame(X, columns=["a", "b"])
+    with pytest.raises(ValueError, match=r"validation data: .* columns"):
+        jaxem.select(MODELS, frame, key=KEY, criterion="heldout", validation=frame[["b", "a"]])
+    jaxem.select(MODELS[-2:], X, key=KEY, checkpoint=tmp_path / "fit.npz")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["fit-0.npz", "fit-1.npz"]
+
+
 def test_the_other_criteria():
     aic, icl, held = (
         jaxem.select(MODELS, X, key=KEY, criterion=name, **options)
@@ -64,7 +72,7 @@ def test_a_split_streams_weights_and_mixed_models():
     assert split.model is models[1] and split.result.params.components.covariances.shape == (2, 2)
     assert split.result.log_likelihood == pytest.approx(split.table[1].log_likelihood / 0.8, 0.06)
     streamed, scaled = (
-        jaxem.select(models[:2], stream_of(X), key=KEY),
+        jaxem.select(models[:2], stream_of(X, np.full(1000, 0.01)), key=KEY),
         jaxem.select(models[:2], X, key=KEY, sample_weight=np.full(1000, 1e-3)),
     )
     np.testing.assert_allclose([row.score for row in streamed.table], [row.score for row in scaled.table], rtol=1e-5)

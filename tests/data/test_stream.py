@@ -4,6 +4,7 @@ import h5py
 import jax
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import zarr
 
@@ -137,6 +138,8 @@ def spoilt(array, index, value):
         (lambda: jaxem.Stream(lambda: [X, X[:, :2]]), "batch 1: The width changes"),
         (lambda: jaxem.Stream(lambda: [pd.DataFrame(X, columns=list(c)) for c in ("abc", "acb")]), "columns"),
         (lambda: changing(X, X, X, X[1:]), "changed length between passes: it had 12,001 rows, and now 12,000"),
+        (lambda: jaxem.Stream(lambda: [pa.table(dict(zip(c, X.T, strict=True))) for c in ("abc", "acb")]), "columns"),
+        (lambda: jaxem.Stream(lambda: X), "must return an iterator over batches"),
         (lambda: changing(X[1:], X), "changed length"),
         (lambda: stream_of(spoilt(X, (710, 2), np.nan)), "batch 3: .* NaN .* row 9, column 2"),
         (lambda: stream_of(X, spoilt(WEIGHTS, 710, -1)), "batch 3: sample_weight .* row 9 is negative"),

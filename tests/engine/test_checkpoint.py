@@ -10,7 +10,11 @@ import pytest
 
 import jaxem
 from jaxem import archive
+from jaxem.data.convert import narrowed
+from jaxem.data.placement import Placement, place
 from jaxem.engine import driver, schedule
+from jaxem.engine.identity import describe_data
+from jaxem.engine.inputs import read
 from tests.support import KEY, assert_close, assert_same_bits, blobs, mixture, python, stream_of
 
 X, MODEL = blobs(spread=1.5)[0], mixture("diag")
@@ -142,3 +146,13 @@ def test_progress_shows_the_bound_and_changes_nothing(capsys):
     assert capsys.readouterr() == ("", "")
     assert_same_bits(jaxem.fit(MODEL, X, key=KEY, progress=True), quiet)
     assert f"bound={float(quiet.lower_bound):.8g}, running=0/4" in capsys.readouterr().err
+
+
+def test_the_checksum_sees_the_order_of_steps_and_all_of_float64(float64):
+    def checksum(model, data):
+        return describe_data(place(narrowed(read(model, data)), Placement()))
+
+    x, hmm = 1.7e9 + np.arange(9.0), jaxem.HMM(jaxem.Gaussian(), 2)
+    swapped = x[[0, 2, 1, *range(3, 9)]]
+    assert checksum(MODEL, x) == checksum(MODEL, swapped) != checksum(MODEL, x + 1)
+    assert checksum(hmm, [x, x[:4]]) == checksum(hmm, [x[:4], x]) != checksum(hmm, [swapped, x[:4]])

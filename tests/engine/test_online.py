@@ -49,9 +49,16 @@ def test_two_passes_come_close_to_the_batch_optimum():
 
 
 def test_sorted_rows_and_bad_ones_are_refused():
-    with pytest.raises(ValueError, match="random order"):
-        jaxem.fit_online(MODEL, X[np.argsort(LABELS)], key=KEY, batch_size=256)
+    for order in (np.argsort(LABELS), np.argsort((LABELS == 0) & (np.arange(len(X)) % 3 == 0), stable=True)):
+        with pytest.raises(ValueError, match="random order"):
+            jaxem.fit_online(MODEL, X[order], key=KEY, batch_size=256)
     for row, place in ((705, "batch 3: .* row 4,"), (50_734, "batch 5: .* row 45000,")):
         with pytest.raises(ValueError, match=place):
             bad = np.where(np.arange(len(X))[:, None] == row, np.nan, X)
             jaxem.fit_online(MODEL, stream_of(bad), key=KEY, batch_size=256)
+
+
+def test_the_gap_between_two_rows_is_not_taken_for_a_grid():
+    x, em = np.random.default_rng(0).normal(np.tile([0, 100], 250)), jaxem.OnlineEM(mixture("diag", 2))
+    state = em.update(em.init(start_near(np.array([[0.0], [100]]), "diag"), x[:2]), x)
+    assert_close(state.params.components.covariances[:, 0], x.reshape(-1, 2).var(0), 1e-4)

@@ -211,3 +211,28 @@ def test_regression_keeps_its_accuracy_far_from_the_origin():
     )
     expected = np.linalg.lstsq(np.c_[X - [2000, 0], np.ones(1000)][1::2], y[1::2])[0]
     np.testing.assert_allclose(weighted.params.components.coefficients[0], expected[:2], rtol=1e-2)
+
+
+@pytest.mark.slow
+def test_powers_of_a_year_are_fitted_as_by_least_squares():
+    rng = np.random.default_rng(0)
+    year = rng.uniform(1990, 2020, 300)
+    X = np.column_stack([year, year**2, year**3]).astype(np.float32)
+    y = ((year - 2005) / 10) ** 3 + 0.3 * rng.normal(size=300)
+    result = jaxem.fit(jaxem.Mixture(jaxem.LinearRegression(), 1), (X, y), key=KEY, n_init=1)
+    (squares,) = np.linalg.lstsq(np.c_[stats.zscore(X.astype(float)), np.ones(300)], y)[1]
+    assert result.converged
+    assert result.log_likelihood == pytest.approx(-150 * np.log(2 * np.pi * np.e * squares / 300), abs=1)
+
+
+@pytest.mark.slow
+def test_the_weak_prior_leaves_a_small_gamma_component_alone():
+    x = np.random.default_rng(0).gamma(20, np.repeat([1e-3, 100], 500))
+    result = jaxem.fit(jaxem.Mixture(jaxem.Gamma(), 2, prior=jaxem.Prior()), x, key=KEY)
+    np.testing.assert_allclose(result.params.components.shapes, 20, rtol=0.15)
+
+
+def test_large_counts_are_drawn_with_the_right_spread():
+    params = jaxem.MixtureParams([1.0], jaxem.PoissonParams([[1e4, 1e7]]))
+    counts = np.asarray(jaxem.Mixture(jaxem.Poisson(), 1).sample(params, KEY, 20_000)[0], float)
+    np.testing.assert_allclose(counts.var(0), [1e4, 1e7], rtol=0.04)

@@ -7,7 +7,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import jaxem
 from jaxem import Status
-from tests.support import COVARIANCES, KEY, blobs, matrices, mixture, scipy_log_likelihood, start_near
+from tests.support import COVARIANCES, KEY, TEXTBOOK, blobs, matrices, mixture, scipy_log_likelihood, start_near
 
 # Cases of one shape share a compiled program.
 N = 1000
@@ -142,3 +142,15 @@ def test_rounded_data_is_floored_by_its_grid_in_any_units(step):
 def test_one_component_has_the_sample_variance_of_a_rare_flag():
     flag = np.arange(N) == 1
     np.testing.assert_allclose(variances(fit(flag, "diag", 1)[0], "diag"), [[flag.var()]], rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", ["EVI", "VEE", "EVE", "VEV", "EVV"])
+def test_a_constant_column_has_no_say_in_shared_volumes_and_shapes(code):
+    X, _, centres = blobs(300)
+    wide, wide_centres = (np.insert(rows, 1, 1234.567, axis=1) for rows in (X, centres))
+    plain, padded = (
+        jaxem.fit(mixture(code), rows, init=start_near(start), max_iter=30, **TEXTBOOK).params
+        for rows, start in ((X, centres), (wide, wide_centres))
+    )
+    np.testing.assert_allclose(np.delete(padded.components.means, 1, axis=1), plain.components.means, atol=1e-3)

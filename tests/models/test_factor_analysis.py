@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import stats
+from sklearn.datasets import load_breast_cancer, load_wine
 from sklearn.decomposition import PCA
 
 import jaxem
@@ -38,3 +39,17 @@ def test_the_contract_and_a_heywood_case():
     jaxem.testing.check_model(model, X[:100])
     result = jaxem.fit(model, np.c_[X, X[:, 0], np.ones(800)], key=KEY)
     assert np.isfinite(result.log_likelihood) and result.health.flat >= 2 and "floor" in result.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("load", "n_factors"), [(load_wine, 8), (load_breast_cancer, 10)])
+def test_weak_components_of_columns_in_very_different_units_are_found(load, n_factors):
+    data = load().data
+    spectrum = np.linalg.eigvalsh(np.cov(data.T, ddof=0))[::-1]
+    spectrum[n_factors:] = spectrum[n_factors:].mean()
+    for seed in range(5):
+        result = jaxem.fit(jaxem.FactorAnalysis(n_factors, noise="spherical"), data, key=jax.random.key(seed))
+        assert result.converged
+        assert result.log_likelihood == pytest.approx(
+            -len(data) / 2 * np.log(2 * np.pi * np.e * spectrum).sum(), abs=0.05
+        )
