@@ -154,9 +154,16 @@ class LowRankGaussian(BuiltIn):
             stats = rows.sum(lambda c, w: evaluate(c[0])[1](one_hot(c[1], w, n_components)), cost)
             return self.m_step(params, mass, stats)
 
-        found = lax.fori_loop(0, _START_STEPS, improve, LowRankParams(means, loadings, _START_NOISE * variances))
-        few = per_row(mass < 2 * (self.n_factors + 2), variances)  # Such a part would begin collapsed.
-        return found._replace(noise_variances=jnp.where(few, variances / 2, found.noise_variances))
+        def floored(params: LowRankParams) -> LowRankParams:
+            noise = jnp.maximum(self._noise(params), self._least(params, mass / mass.sum()))
+            return params._replace(noise_variances=self._structure.unstack(noise))
+
+        found = lax.fori_loop(
+            0, _START_STEPS, improve, floored(LowRankParams(means, loadings, _START_NOISE * variances))
+        )
+        few = mass < 2 * (self.n_factors + 2)  # Such a part would begin collapsed.
+        plain = LowRankParams(means, loadings / 2, variances)
+        return floored(jax.tree.map(lambda a, b: jnp.where(per_row(few, a), a, b), plain, found))
 
     def chart(self, params: LowRankParams, weights: PerComponent) -> Chart:
         noise, least = self._noise(params), self._least(params, weights)

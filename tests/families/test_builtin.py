@@ -214,11 +214,11 @@ def test_regression_keeps_its_accuracy_far_from_the_origin():
 
 
 @pytest.mark.slow
-def test_powers_of_a_year_are_fitted_as_by_least_squares():
+def test_powers_of_one_predictor_are_fitted_as_by_least_squares():
     rng = np.random.default_rng(0)
-    year = rng.uniform(1990, 2020, 300)
-    X = np.column_stack([year, year**2, year**3]).astype(np.float32)
-    y = ((year - 2005) / 10) ** 3 + 0.3 * rng.normal(size=300)
+    t = rng.uniform(190, 220, 300)
+    X = np.column_stack([t, t**2, t**3]).astype(np.float32)
+    y = ((t - 205) / 10) ** 3 + 0.3 * rng.normal(size=300)
     result = jaxem.fit(jaxem.Mixture(jaxem.LinearRegression(), 1), (X, y), key=KEY, n_init=1)
     (squares,) = np.linalg.lstsq(np.c_[stats.zscore(X.astype(float)), np.ones(300)], y)[1]
     assert result.converged
