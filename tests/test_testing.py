@@ -17,6 +17,7 @@ ANIMALS = np.random.default_rng(0).permutation(np.repeat(np.arange(4), LINKAGE_C
     [(Linkage(), ANIMALS), (mixture(), blobs()[0]), (jaxem.Mixture(Poisson(), 2), 3 * ANIMALS)],
     ids=["user's model", "Gaussian", "user's family"],
 )
+@pytest.mark.slow
 def test_sound_models_pass(model, data):
     assert check_model(model, data) is None
 

@@ -191,10 +191,10 @@ class LowRankGaussian(BuiltIn):
         return health(free & at_floor, mass, n_rows, free * (self.n_factors + 1.5))
 
     def survey(self, sample: Rows, rows: Rows) -> Any:
-        return self._diagonal.survey(sample, rows)
+        return floor.measure_grid(sample, rows)
 
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "LowRankGaussian":
-        return replace(self, _grid=self._diagonal.prepare(sample, found, n_components).grid)
+        return replace(self, _grid=found.values)
 
     def sample(self, params: LowRankParams, key: Array, labels: Int[Array, " rows"]) -> Table:
         return self.sample_with_factors(params, key, labels)[0]

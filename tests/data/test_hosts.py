@@ -11,6 +11,8 @@ import pytest
 import jaxem
 from tests.support import KEY, assert_close, blobs, mixture, ordered, python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):

@@ -32,6 +32,7 @@ def test_many_chunks_lose_nothing_to_rounding():
 
 
 @pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.slow
 def test_working_memory_does_not_grow_with_the_rows(weighted):
     model = mixture(k=16)
 
@@ -52,6 +53,7 @@ def test_integer_weights_equal_repeated_rows():
 
 
 @pytest.mark.parametrize("n", [600, 100_000])
+@pytest.mark.slow
 def test_a_row_of_weight_zero_affects_nothing(n):
     X, weights = blobs(n)[0], np.ones(n)
     weights[[0, 17, n - 1]] = 0

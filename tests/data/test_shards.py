@@ -19,6 +19,7 @@ def cpu_mesh(*shape, kind=AxisType.Explicit):
 
 
 @pytest.mark.parametrize(("devices", "kind"), [(1, AxisType.Explicit), (2, AxisType.Auto), (8, AxisType.Explicit)])
+@pytest.mark.slow
 def test_any_number_of_devices_gives_the_same_fit(devices, kind):
     alone, spread = (
         jaxem.fit(MODEL, X, key=KEY, mesh=mesh, max_iter=40, **TEXTBOOK)
@@ -51,6 +52,7 @@ def test_sharded_data_is_used_as_it_lies(kind):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.slow
 def test_a_pass_has_one_collective(kind):
     mesh = cpu_mesh(8, kind=kind)
     sharded = jax.device_put(X[:30_000], NamedSharding(mesh, PartitionSpec("rows")))
@@ -67,6 +69,7 @@ def test_rows_that_do_not_divide_inside_jit():
     assert_close(spread, jaxem.em_step(MODEL, START, X), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_second_axis_spreads_the_restarts():
     X, model = blobs(1001)[0], mixture("diag")
     mesh = jax.make_mesh((2, 4), ("rows", "other"))

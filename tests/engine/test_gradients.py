@@ -31,6 +31,7 @@ def assert_gradient(function, *arguments):
         assert float(ahead - behind) / (2 * step) == pytest.approx(float((slope * direction).sum()), rel=1e-4), index
 
 
+@pytest.mark.slow
 def test_implicit_by_data_weights_and_prior_with_own_starts_on_a_mesh(float64):
     mesh = jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))
 
@@ -47,6 +48,7 @@ def test_implicit_by_data_weights_and_prior_with_own_starts_on_a_mesh(float64):
 @pytest.mark.parametrize(
     "options", [{"tol": 1e-20}, {"gradient": "unrolled", "max_iter": 3}], ids=["implicit", "unrolled"]
 )
+@pytest.mark.slow
 def test_by_fixed_values_under_vmap(options, float64):
     model = jaxem.Mixture(jaxem.Gaussian("diag"), 2, fixed=("means",))
 
@@ -57,6 +59,7 @@ def test_by_fixed_values_under_vmap(options, float64):
     assert_gradient(lambda x, means: jax.vmap(fitted, (0, None))(x, means).sum(), np.stack([X, 1.1 * X]), CENTRES)
 
 
+@pytest.mark.slow
 def test_through_a_users_model_and_a_generalised_one(float64):
     def linkage(counts):
         return summary(jaxem.fit(Linkage(), np.arange(4), sample_weight=counts, init=0.5, tol=0, max_iter=50))
@@ -79,6 +82,7 @@ def test_float32_gives_the_gradient_at_convergence_and_nan_before():
     assert np.isnan(slope(X.astype(np.float32) / 3, 1e-6)).all()
 
 
+@pytest.mark.slow
 def test_memory_grows_with_neither_the_passes_nor_the_components():
     def slope(x):
         return jax.grad(lambda x: jaxem.fit(mixture("diag", 256), x, init=start).params.components.means.sum())(x)
@@ -88,6 +92,7 @@ def test_memory_grows_with_neither_the_passes_nor_the_components():
 
 
 @pytest.mark.parametrize(("covariance", "spread"), [("full", 1.0), ("tied", 300.0)])
+@pytest.mark.slow
 def test_scores_are_differentiable_in_every_form(covariance, spread, float64):
     data, _, centres = blobs(120_001, 8, 9, spread)
     model, start = mixture(covariance, 9), start_near(centres, covariance)

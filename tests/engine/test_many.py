@@ -11,6 +11,7 @@ def dataset(n, seed):
     return np.random.default_rng(seed).normal(seed + 9.0 * (np.arange(n) % 2))
 
 
+@pytest.mark.slow
 def test_each_data_set_gets_its_own_fit_in_order():
     datasets = [dataset(n, seed) for seed, n in enumerate([10, 200, 128, 17, 129] * 60)]
     results = jaxem.fit_many(MODEL, datasets, key=KEY)

@@ -39,6 +39,7 @@ def test_a_rate_of_one_is_batch_em_and_a_bad_batch_changes_nothing():
         em.update(state, bad)
 
 
+@pytest.mark.slow
 def test_two_passes_come_close_to_the_batch_optimum():
     passes = []
     stream = jaxem.Stream(lambda: passes.append(None) or stream_of(X).make_batches())

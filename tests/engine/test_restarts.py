@@ -22,6 +22,7 @@ def test_everything_comes_from_the_winner():
     assert result.log_likelihood == pytest.approx(scipy_log_likelihood(result.params, NOISE, "tied"), 1e-6)
 
 
+@pytest.mark.slow
 def test_groups_and_the_number_of_restarts_change_no_restart(monkeypatch):
     def run(n_init):
         return jaxem.fit(mixture("diag", 4), NOISE, key=KEY, n_init=n_init, max_iter=5, **TEXTBOOK)
@@ -55,6 +56,7 @@ def test_a_finished_restart_stops_costing(monkeypatch):
     assert len(scored) < 0.5 * 16 * result.restarts.n_iter.max()
 
 
+@pytest.mark.slow
 def test_a_race_finishes_only_the_best_few():
     X, model = blobs(2000, 2, 6, spread=2.0)[0], mixture(k=6)
     full = jaxem.fit(model, X, key=KEY, n_init=16)
@@ -67,6 +69,7 @@ def test_a_race_finishes_only_the_best_few():
     assert_close(raced.restarts.lower_bound[~dropped], full.restarts.lower_bound[~dropped], 1e-5)
 
 
+@pytest.mark.slow
 def test_on_large_data_a_hopeless_restart_is_given_up_and_the_winner_is_the_same():
     X, model = blobs(50_000, 3, 5, spread=12.0)[0], mixture("tied", 5)
     quick, full = (jaxem.fit(model, X, key=KEY, n_init=8, race=race) for race in ("auto", None))

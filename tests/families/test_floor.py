@@ -78,6 +78,7 @@ def test_collinear_columns(covariance):
 
 @pytest.mark.parametrize("covariance", ["full", "tied", "diag"])
 @pytest.mark.parametrize("value", [1234.567, 0.0, 1.7e9])
+@pytest.mark.slow
 def test_a_constant_column_changes_no_cluster(covariance, value):
     X = 1.5 * SIDES + normal(N, 2)
     (without, expected), (result, labels) = fit(X, covariance), fit(np.insert(X, 1, value, axis=1), covariance)
@@ -95,6 +96,7 @@ def test_more_columns_than_rows():
 
 
 @pytest.mark.parametrize("covariance", ["full", "diag", "spherical"])
+@pytest.mark.slow
 def test_copies_of_one_point_collapse_and_say_so(covariance):
     X = np.concatenate([np.tile([0.3, -0.2], (500, 1)), normal(100, 2)])
     result, labels = fit(X, covariance, 3)
@@ -121,6 +123,7 @@ def test_an_empty_component_keeps_its_parameters():
 
 
 @pytest.mark.parametrize("covariance", ["diag", "full"])
+@pytest.mark.slow
 def test_digits_are_at_the_floor_but_not_collapsed(covariance):
     X, truth = load_digits(return_X_y=True)
     result, labels = fit(X, covariance, 10)

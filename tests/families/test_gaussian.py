@@ -23,6 +23,7 @@ X, _, CENTRES = blobs(spread=1.5)
 
 
 @pytest.mark.parametrize("name", ["faithful_gmm_full_k2", *(f"iris_gmm_{kind}_k3" for kind in COVARIANCES)])
+@pytest.mark.slow
 def test_restarts_find_the_best_known_optimum(reference, name):
     case, table = reference(name)
     model = mixture(case["model"]["covariance_type"], case["model"]["K"])
@@ -45,6 +46,7 @@ def test_the_iterates_are_scikit_learns(covariance, x64, tol):
 
 
 @pytest.mark.parametrize("covariance", ["full", "spherical"])
+@pytest.mark.slow
 def test_a_numeric_reg_covar_is_scikit_learns_even_where_it_lowers_the_likelihood(covariance):
     X, _, centres = blobs(spread=5.0)
     optimum = sklearn_steps(start_near(centres, covariance), X, covariance, 200)

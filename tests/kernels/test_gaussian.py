@@ -77,6 +77,7 @@ def test_a_weighted_step_is_accurate_in_the_form_that_suits_the_data(implementat
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_vmapped_restarts_take_one_form_and_match_single_runs(form, forms_taken):
     X, _, centres = blobs(500, 5, 3, FORMS[form])
     start = start_near(centres)
@@ -94,6 +95,7 @@ def test_vmapped_restarts_take_one_form_and_match_single_runs(form, forms_taken)
 
 
 @pytest.mark.parametrize("covariance", ["full", "tied", "spherical"])
+@pytest.mark.slow
 def test_large_data_matches_in_float64_and_scores_in_either_form(covariance, float64):
     for spread in FORMS.values():
         X, _, centres = blobs(100_003, 6, 4, spread * 3)
@@ -108,6 +110,7 @@ def test_large_data_matches_in_float64_and_scores_in_either_form(covariance, flo
     ("rows", "path"),
     [(20_000, "auto"), *(pytest.param(None, path, marks=pytest.mark.gpu) for path in ("xla", "mosaic"))],
 )
+@pytest.mark.slow
 def test_the_benchmark_workloads_keep_the_error_limits(name, rows, path):
     workload = workloads.WORKLOADS[name]
     X, start = workloads.make(workload, rows or workload.gpu_rows)
@@ -121,6 +124,7 @@ def test_the_benchmark_workloads_keep_the_error_limits(name, rows, path):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
 @pytest.mark.parametrize("covariance", ["full", "tied", "diag"])
+@pytest.mark.slow
 def test_a_whole_fit_lowers_for_cuda_with_both_kernels(covariance):
     def job(x):
         return jaxem.fit(mixture(covariance, 7), x, key=KEY, implementation="mosaic")

@@ -51,6 +51,7 @@ def assert_stationary(objective, params, free):
         ("tied", ("weights", "covariances"), False),
     ],
 )
+@pytest.mark.slow
 def test_a_fit_maximises_the_posterior_over_its_free_fields(covariance, fixed, with_prior, float64):
     prior = jaxem.Prior(jaxem.Dirichlet(np.array([3.0, 2.0])), NIW) if with_prior else None
     model = jaxem.Mixture(jaxem.Gaussian(covariance), 2, prior=prior, fixed=fixed)
@@ -97,6 +98,7 @@ def test_bad_constraints_are_named(options, words):
         jaxem.fit(jaxem.Mixture(jaxem.Gaussian(), 2, **options), X, key=KEY)
 
 
+@pytest.mark.slow
 def test_known_labels_pin_their_rows():
     data, start = jaxem.Labelled(X, np.where(np.arange(40) < 10, 1 - LABELS, -1)), start_near(CENTRES)
     log_joint = scipy_log_joint(start, X)
@@ -111,6 +113,7 @@ def test_known_labels_pin_their_rows():
         jaxem.fit(mixture(k=2), jaxem.Labelled(X, np.full(40, 2)), key=KEY)
 
 
+@pytest.mark.slow
 def test_one_label_for_each_component_numbers_a_large_data_set():
     table, truth, _ = blobs(40_000, 5, 5, spread=8.0)
     labels = np.full(len(table), np.nan)

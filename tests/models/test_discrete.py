@@ -30,6 +30,7 @@ def test_the_default_reaches_the_optimum_of_old_faithful(reference):
 
 
 @pytest.mark.parametrize("optimizer", [None, optax.adam(1.0)], ids=["default", "adam"])
+@pytest.mark.slow
 def test_any_optimiser_never_lowers_the_bound_and_reaches_the_closed_form(optimizer):
     model, closed = jaxem.DiscreteLatent(normal_log_joint, normal_init, optimizer), mixture(k=2)
     result, best = jaxem.fit(model, X, key=KEY, n_init=1, accelerate=False), jaxem.fit(closed, X, key=KEY)
@@ -45,6 +46,7 @@ def test_a_misshapen_log_joint_is_named():
         jaxem.fit(model, X, key=KEY)
 
 
+@pytest.mark.slow
 def test_the_fit_and_its_gradient_do_not_depend_on_units_or_on_rows_without_weight():
     def log_joint(params, x):
         return jax.nn.log_softmax(params[0]) + jax.scipy.stats.norm.logpdf(x, params[1], jnp.exp(params[2]))
