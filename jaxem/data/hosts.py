@@ -9,13 +9,16 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
+from jaxem.trees import is_tracing
+
 T = TypeVar("T")
 
 _MESSAGE_BYTES = 1024
 
 
 def spans_hosts(mesh: Any) -> bool:
-    return isinstance(mesh, Mesh) and mesh.is_multi_process
+    """Inside `jit` nothing can be communicated, and the arrays are global already."""
+    return isinstance(mesh, Mesh) and mesh.is_multi_process and not is_tracing()
 
 
 def is_leader(mesh: Any) -> bool:

@@ -103,7 +103,7 @@ class Gaussian(BuiltIn):
         return STRUCTURES[self.covariance]
 
     @property
-    def _clips(self) -> bool:
+    def _fills_matrices(self) -> bool:
         return self.missing and self.structure.correlated
 
     def survey(self, sample: Rows, rows: Rows) -> Any:
@@ -168,6 +168,8 @@ class Gaussian(BuiltIn):
     def sweep(
         self, params: GaussianParams, log_weights: PerComponent, rows: Rows
     ) -> tuple[PerComponent, GaussianStats, Array]:
+        if self._fills_matrices and rows.implementation != "mosaic":
+            return incomplete.by_gaps(partial(self.evaluator(params).sweep, log_weights), rows)
         if self.missing or isinstance(rows.data, Labelled):
             return super().sweep(params, log_weights, rows)
         total = kernel.moments(Gaussians(log_weights, params.means, self.stack(params)), rows)
@@ -192,7 +194,7 @@ class Gaussian(BuiltIn):
             return GaussianParams(means, params.covariances)
         live = (self.structure.over_components(mass) > 0) | (self._prior is not None)
         if self.reg_covar is None:
-            stack = floor.apply_floor(floor.clip_correlations(stack) if self._clips else stack, limits)
+            stack = floor.apply_floor(floor.clip_correlations(stack) if self._fills_matrices else stack, limits)
         else:
             stack = self._regularise(stack, jnp.maximum(diagonal(stack), 0))
         stack = jnp.where(per_row(live, stack), stack, self.stack(params))
@@ -259,7 +261,7 @@ class Gaussian(BuiltIn):
         whole = within + structure.over_columns(outer(shares[:, None] * offsets, offsets, within).sum(0, keepdims=True))
         least = jnp.where(limits.constant, jnp.inf, jnp.concatenate([limits.least, limits.least.min(0)[None]]))
         counts = floor.null_directions(
-            jnp.concatenate([stack, whole]), least, 1.2 * floor.CLIPPED if self._clips else 1
+            jnp.concatenate([stack, whole]), least, 1.2 * floor.CLIPPED if self._fills_matrices else 1
         )
 
         rows = shares * n_rows

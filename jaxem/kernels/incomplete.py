@@ -7,26 +7,41 @@ at its mean. So a row costs D² and the cube of its missing entries, and not D³
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxem.data.dataset import table_of
+from jaxem.data.rows import Rows
 from jaxem.kernels.forms import Centred
 from jaxem.kernels.linalg import Stack
 from jaxem.precision import einsum, matmul
+from jaxem.trees import take
 
+T = TypeVar("T")
 Offsets = Float[Array, "components dims rows"]
 
 # Up to this many columns, a chunk with few gaps is not worth a form of its own.
-_FEW_DIMS = 8
+_FEW_DIMS = 4
 
 
 def row_bytes(form: Centred) -> int:
     components, dims = form.means.shape
-    return components * dims * (3 + dims * (form.whiten.ndim == 3)) * form.means.itemsize
+    return components * dims * (3 + dims * min(dims, 16) * (form.whiten.ndim == 3)) * form.means.itemsize
+
+
+def by_gaps(sweep: Callable[[Rows], T], rows: Rows) -> T:
+    """Adds up `sweep` over stretches of rows in the order of their numbers of gaps, as a chunk pays for its worst."""
+
+    def sums(stretch: Any, weights: Array) -> T:
+        order = jnp.argsort(jnp.isnan(table_of(stretch)).reshape(len(weights), -1).sum(1))
+        return sweep(replace(rows, data=take(stretch, order), weights=weights[order], count=None))
+
+    return rows.sum(sums, 1, 1024 + rows.guess_cost(())[1]) if table_of(rows.data)[0].size > _FEW_DIMS else sweep(rows)
 
 
 class Incomplete:
@@ -65,7 +80,7 @@ class Incomplete:
     def _sized(self, function: Callable[[Array, Array, Array], Any]) -> Any:
         """`function` of `_conditional`, with the fewest slots that hold the gaps of every row."""
         dims = len(self._missing)
-        sizes = [dims] if dims <= _FEW_DIMS else [dims // 8 + 2, dims // 3 + 3, dims]
+        sizes = [dims] if dims <= _FEW_DIMS else sorted({dims // 10 + 1, dims // 4 + 1, dims})
         counts = self._missing.sum(0)
         index = (jnp.where(counts == dims, 0, counts).max() > jnp.array(sizes[:-1], int)).sum()
         return lax.switch(index, [lambda size=size: function(*self._conditional(size)) for size in sizes])

@@ -51,3 +51,8 @@ def test_all_processes_get_the_fit_of_all_rows(outcomes, case):
 )
 def test_bad_input_in_one_process_raises_in_both(outcomes, case, words):
     assert words in outcomes[0][case] and words in outcomes[1][case]
+
+
+def test_inside_jit_the_arrays_are_global(outcomes):
+    expected = -500 * np.log(2 * np.pi * np.e * blobs(1001)[0][:1000].var(0)).sum()
+    assert outcomes[0]["jit"] == outcomes[1]["jit"] == pytest.approx(expected, 1e-5)

@@ -28,12 +28,18 @@ def outcome(data, key=KEY, **options):
     return [leaf.tolist() for leaf in jax.tree.leaves((ordered(result.params), result.log_likelihood))]
 
 
+def inside_jit():
+    rows = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("rows")), X[500 * PROCESS :][:500])
+    return float(jax.jit(lambda x: jaxem.fit(mixture("diag", 1), x, key=KEY, n_init=1, mesh=mesh).log_likelihood)(rows))
+
+
 checkpoint = f"{sys.argv[3]}/only_{PROCESS}.npz"
 outcomes = {
     "arrays": outcome(mine, checkpoint=checkpoint),
     "resumed": outcome(mine, checkpoint=checkpoint),
     "streams": outcome(stream_of(mine, sizes=(100,) * 3 * PROCESS + (9,))),
     "mixed": outcome(stream_of(mine) if PROCESS else mine),
+    "jit": inside_jit(),
     "nan": outcome(spoilt),
     "nan in a stream": outcome(stream_of(spoilt)),
     "text": outcome([["a"] * 3] if PROCESS else mine),
