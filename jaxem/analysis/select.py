@@ -20,6 +20,7 @@ from jaxem.engine.model import Params, freeze, is_exact, thaw
 from jaxem.engine.passes import local_sums
 from jaxem.engine.result import FitResult, Status
 from jaxem.engine.setup import set_up
+from jaxem.kernels.special import infinite_if_impossible
 from jaxem.models.components import Components
 from jaxem.trees import Static
 
@@ -133,6 +134,10 @@ def select(
         rows.append(Candidate(*_label(model), score, float(result.log_likelihood), count, status.name, floored, False))
 
     eligible = [index for index, row in enumerate(rows) if Status[row.status] in _ELIGIBLE and math.isfinite(row.score)]
+    if not eligible and all(math.isinf(row.score) for row in rows):
+        raise ValueError(
+            "Every fit rules out some held-out row, such as one with a rare level. Give the models a prior."
+        )
     if not eligible:
         raise ValueError(f"Every fit collapsed or failed, so none can be chosen. Add simpler models.\n{Table(rows)}")
     best = min(eligible, key=lambda index: rows[index].score)
@@ -216,7 +221,8 @@ def _total(rows: Rows, frozen: Any, params: Params, complete: Static) -> Array:
     model = thaw(frozen)
     if isinstance(model, Components):
         params = model.widened(params)
-    return model.complete_log_likelihood(params, rows) if complete.value else local_sums(model, params, rows)[1]
+    total = model.complete_log_likelihood(params, rows) if complete.value else local_sums(model, params, rows)[1]
+    return infinite_if_impossible(total)
 
 
 def _label(model: Any) -> tuple[str, int | None]:

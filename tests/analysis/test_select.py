@@ -84,3 +84,10 @@ def test_hidden_markov_models_are_compared_by_their_time_steps(reference):
     selection = jaxem.select([jaxem.HMM(jaxem.Poisson(), k) for k in (1, 2, 3, 4)], counts, key=KEY, n_init=16)
     assert selection.model.n_states == 2 and selection.result.params.transition.shape == (2, 2)
     assert selection.table[2].score == pytest.approx(11 * np.log(107) - 2 * case["loglik"], abs=0.1)
+
+
+@slow
+def test_a_held_out_level_that_no_fit_has_seen_decides_nothing():
+    models = [jaxem.Mixture(jaxem.Categorical(3), k) for k in (1, 2)]
+    with pytest.raises(ValueError, match="rules out some held-out row"):
+        jaxem.select(models, [0, 1, 1, 0], key=KEY, criterion="heldout", validation=[0, 2])
