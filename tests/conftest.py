@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 
@@ -20,6 +21,14 @@ def small_blocks(monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    """Drops compiled programs between tests, or jaxem would do so in the middle of one that counts compilations."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

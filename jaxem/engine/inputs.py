@@ -15,6 +15,7 @@ from jaxem.data.blocks import Blocks
 from jaxem.data.checks import check_finite, check_weights
 from jaxem.data.convert import as_arrays, as_weights, narrowed
 from jaxem.data.dataset import Dataset, named
+from jaxem.data.memory import make_room_to_compile
 from jaxem.data.placement import Placement, place
 from jaxem.data.shards import Shards
 from jaxem.data.stream import Batches, Stream, is_out_of_core
@@ -101,6 +102,8 @@ def load(
 ) -> Loaded:
     """Reads the data and puts it in its place. Data that is out of core is counted and sampled at once."""
     mesh = placement.mesh
+    if not is_traced(arguments) and not is_tracing():
+        make_room_to_compile()
     with hosts.together(mesh):
         if is_generalised(model) and isinstance(data, Stream):
             raise TypeError(

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool
 from jaxem.data.blocks import on_devices, one_behind, pack
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset
+from jaxem.data.memory import make_room_to_compile
 from jaxem.data.placement import Placement, place
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards, differentiable
@@ -33,6 +34,8 @@ def score(scorer: Scorer, model: Any, params: Params, data: Any, out: Any = None
 
 
 def score_dataset(scorer: Scorer, model: Any, params: Params, dataset: Dataset) -> Array:
+    if not is_traced((dataset, params)):
+        make_room_to_compile()
     shards = place(dataset._replace(weights=None), Placement())
     values, sound = _score(scorer, shards, freeze(model), accept_params(model, params, dataset))
     if not is_traced(sound) and not sound:
