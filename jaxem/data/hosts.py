@@ -26,7 +26,10 @@ def is_leader(mesh: Any) -> bool:
 
 
 def gather(mesh: Any, values: Any) -> Any:
-    """Each leaf, with a leading axis over the processes. It travels as bytes, since JAX would narrow 64 bits."""
+    """Each leaf, with a leading axis over the processes.
+
+    It travels as bytes, since JAX would narrow 64 bits. So it must have the same type in all of them.
+    """
 
     def gathered(leaf: Any) -> np.ndarray:
         array = np.asarray(leaf)

@@ -58,7 +58,7 @@ def _states(job: Job, resumed: State | None) -> Iterator[State]:
             group, more = job.advance(group, leg.until, width, turns)
             more = bool(more)
             wanted = min(turns * min(_SECONDS / (time.perf_counter() - started), _GROWTH), 1e9)
-            turns = int(hosts.from_leader(job.source.mesh, max(wanted, 1.0)))
+            turns = int(hosts.from_leader(job.source.mesh, max(int(wanted), 1)))
             yield State(leg, group, standings)
         if leg.loop == n_loops - 1:
             if leg.until == plan.stages[-1]:
