@@ -15,8 +15,8 @@ import jaxem  # noqa: E402
 from jaxem.engine import driver  # noqa: E402
 from tests.support import KEY, blobs, mixture, ordered, stream_of  # noqa: E402
 
-# Many pauses, of which each process would choose other lengths.
-driver._FIRST_TURNS, driver._SECONDS = 2, (1e-3, 1e3)[PROCESS]
+# Left to itself, each process would pause the loop at other turns.
+driver._FIRST_TURNS, driver._SECONDS = 2, (1e3, 1e-3)[PROCESS]
 
 X, labels, _ = blobs(1001)
 mine = np.split(X[np.argsort(labels)], [150])[PROCESS]
