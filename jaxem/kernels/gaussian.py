@@ -62,10 +62,10 @@ def scores(gaussians: Gaussians, rows: Rows, reduce: Callable[[Float[Array, "com
 
         def score(chunk: Array) -> T:
             z = expansion.frame.enter(chunk, layout)
-            logits = form.logits(form.features(z))
+            logits = form.logit_layout.by_component(form.logits(form.features(z)))
             if precision is not None:
-                logits -= 0.5 * (z * layout.apply(precision, z)).sum(layout.across, keepdims=True)
-            return reduce(layout.by_component(logits))
+                logits -= 0.5 * (z * layout.apply(precision, z)).sum(layout.across)
+            return reduce(logits)
 
         return rows.map(score, sum(form.row_bytes()))
 

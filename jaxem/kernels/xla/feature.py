@@ -1,24 +1,31 @@
 """The feature form: logits = W φ + b and sums = R φᵀ. Under `vmap` over W, φ is built once for all restarts."""
 
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxem.kernels.forms import Moments, Polynomial
 from jaxem.kernels.xla.layout import Layout, materialise
+from jaxem.precision import einsum
 
-# From this many columns and components on, linear and diagonal features are faster without a transposition.
-_WIDE_ROW, _MANY_COMPONENTS = 16, 8
+# From this many columns on, linear and diagonal features are faster without a transposition.
+_WIDE_ROW = 16
 
 
 class FeatureForm:
-    """A polynomial with its coefficients packed, once for a whole pass."""
+    """A polynomial with its coefficients packed, once for a whole pass.
+
+    `layout` is that of z and its features, and `logit_layout` that of the logits.
+    """
 
     def __init__(self, form: Polynomial) -> None:
         self.bias, linear, quadratic = form
         components, self.dims = linear.shape
         self.squares, self.products = (quadratic is not None and quadratic.ndim == ndim for ndim in (2, 3))
-        self.layout = Layout(not self.products and self.dims >= _WIDE_ROW and components >= _MANY_COMPONENTS)
+        self.layout = Layout(not self.products and self.dims >= _WIDE_ROW)
+        self.logit_layout = Layout(self.layout.rows_first and components > self.dims)
         if quadratic is not None and self.products:
             left, right = self.pairs = np.triu_indices(self.dims)
             quadratic = quadratic[:, left, right] * np.where(left == right, 1, 2).astype(linear.dtype)
@@ -29,27 +36,33 @@ class FeatureForm:
         components, features = self.coefficients.shape
         return 2 * components * self.bias.itemsize, (features + self.dims) * self.bias.itemsize
 
-    def features(self, z: Array) -> Array:
-        """z, then its squares or the upper triangle of z zᵀ. One fused loop writes them: concatenation is slow."""
+    def features(self, z: Array) -> list[Array]:
+        """z, then its squares or the upper triangle of z zᵀ. One fused loop writes each part: concatenation is slow."""
         if self.products:
             with_ones = materialise(jnp.pad(z, ((0, 1), (0, 0)), constant_values=1))
             left = np.concatenate([np.arange(self.dims), self.pairs[0]])
             right = np.concatenate([np.full(self.dims, self.dims), self.pairs[1]])
-            return with_ones[left] * with_ones[right]
+            return [with_ones[left] * with_ones[right]]
         if not self.squares:
-            return materialise(z)
+            return [materialise(z)]
+        if self.layout != self.logit_layout:  # With few components, a second product costs less than joining.
+            z = materialise(z)
+            return [z, materialise(z * z)]
         axis = self.layout.across
         z, linear = jnp.expand_dims(z, axis), np.array([True, False]).reshape(2, *[1] * (2 - axis))
         powers = z * jnp.where(linear, 1, z)
-        return powers.reshape((len(z), -1) if self.layout.rows_first else (-1, z.shape[-1]))
+        return [powers.reshape((len(z), -1) if self.layout.rows_first else (-1, z.shape[-1]))]
 
-    def logits(self, features: Array) -> Array:
-        return materialise(self.layout.apply(self.coefficients, features)) + self.layout.for_all_rows(self.bias)
+    def logits(self, features: list[Array]) -> Array:
+        product = partial(einsum, f"{self.layout.axes('f')},kf->{self.logit_layout.axes('k')}")
+        terms = map(product, features, jnp.split(self.coefficients, len(features), axis=1))
+        return sum(map(materialise, terms), self.logit_layout.for_all_rows(self.bias))
 
     def sums(self, z: Array, weights: Float[Array, " rows"]) -> tuple[Array, Array, Array]:
-        features = self.features(z)
-        resp, log_likelihood = self.layout.softmax(self.logits(features), weights)
-        return log_likelihood, resp.sum(self.layout.rows), self.layout.contract(resp, features)
+        features, layout = self.features(z), self.logit_layout
+        resp, log_likelihood = layout.softmax(self.logits(features), weights)
+        sums = [einsum(f"{layout.axes('k')},{self.layout.axes('f')}->kf", resp, part) for part in features]
+        return log_likelihood, resp.sum(layout.rows), jnp.hstack(sums)
 
     def moments(self, log_likelihood: Array, mass: Array, sums: Array) -> Moments:
         """Unpacks the total of `sums`."""

@@ -30,6 +30,10 @@ class Layout(NamedTuple):
         """The axis of the columns, features or components."""
         return 1 - self.rows
 
+    def axes(self, across: str) -> str:
+        """The subscripts for `einsum`, with n for the rows."""
+        return f"n{across}" if self.rows_first else f"{across}n"
+
     def read(self, chunk: Array, dtype: jnp.dtype) -> Array:
         table = chunk.reshape(len(chunk), -1).astype(dtype)
         return table if self.rows_first else materialise(table.T)

@@ -40,13 +40,12 @@ class Screened:
     def __init__(self, form: Centred, rough: FeatureForm, chunk: Array, z: Array) -> None:
         self.form, self.x = form, ROWS_FIRST.read(chunk, form.means.dtype)
         features, limits = rough.features(z), jnp.finfo(z.dtype)
-        logits = rough.layout.by_component(rough.logits(features)).T
+        logits = rough.logit_layout.by_component(rough.logits(features)).T
         present = form.bias != -jnp.inf
         # A sum of F terms errs by at most F ε Σ|terms|, and Cauchy-Schwarz bounds the sum. Doubling that allows for
         # the rounding in the coefficients and the features.
-        size = jnp.linalg.norm(features, axis=rough.layout.across)[:, None] * jnp.linalg.norm(
-            rough.coefficients, axis=1
-        )
+        squares = sum(jnp.square(part).sum(rough.layout.across) for part in features)
+        size = jnp.outer(jnp.sqrt(squares), jnp.linalg.norm(rough.coefficients, axis=1))
         error = 2 * (rough.coefficients.shape[1] + 4) * limits.eps * jnp.where(present, size + jnp.abs(rough.bias), 0)
         cutoff = (logits - error).max(1, keepdims=True) + math.log(limits.tiny)
         # Numbered in floats, the survivors can be found by a vectorised maximum, where argmax is a scalar loop.
