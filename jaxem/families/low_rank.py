@@ -33,6 +33,10 @@ _LEAST_DEVIATION = 64
 # A start takes this many steps on its partition, from random loadings and this share of noise. It is small, since
 # a factor that is weaker than the noise shrinks geometrically, and would stall the fit at a saddle.
 _START_STEPS, _START_NOISE = 4, 1e-3
+# A noise share is known to a few roundings, so its own step fades out below this many.
+_SHARE_ROUNDINGS = 256
+# A column with a smaller noise share is taken to have none.
+_HEYWOOD_SHARE = 1e-3
 
 
 class LowRankParams(NamedTuple):
@@ -60,6 +64,17 @@ class Posterior:
         errors = materialise(offsets - matmul(factors, self.params.loadings.mT))
         distances = (errors * errors * (1 / self.noise)[:, None]).sum(2) + jnp.square(factors).sum(2)
         return factors, errors, self.peak[:, None] - 0.5 * distances
+
+    def uncertainty(self, mass: PerComponent) -> Residuals:
+        """What the factors' covariance adds to the statistics of their means."""
+        spread, last = self.covariance * mass[:, None, None], ((0, 0), (0, 0), (0, 1))
+        unsure = matmul(self.params.loadings, spread)
+        gram = jnp.pad(spread, ((0, 0), (0, 1), (0, 1)))
+        return Residuals(gram, -jnp.pad(unsure, last), (unsure * self.params.loadings).sum(2))
+
+    def noise_shares(self) -> Float[Array, "components dims"]:
+        """ψ_j (Σ⁻¹)_jj: how much of a column's variance, given all the others, is its own noise."""
+        return jnp.maximum(1 - (self.gain * self.params.loadings).sum(2), 0)
 
 
 @jax.tree_util.register_dataclass
@@ -94,15 +109,11 @@ class LowRankGaussian(BuiltIn):
             factors, errors, log_prob = posterior.explain(x)
 
             def statistics(resp: ByComponent) -> Residuals:
+                """At the mean factors. What their uncertainty adds needs no rows."""
                 z = jnp.pad(factors, ((0, 0), (0, 0), (0, 1)), constant_values=1)
-                weighted, last = (z * resp[..., None]).mT, ((0, 0), (0, 0), (0, 1))
-                spread = posterior.covariance * resp.sum(1)[:, None, None]
-                unsure = matmul(params.loadings, spread)
-                return Residuals(
-                    matmul(weighted, z) + jnp.pad(spread, ((0, 0), (0, 1), (0, 1))),
-                    matmul(weighted, errors).mT - jnp.pad(unsure, last),
-                    (errors * errors * resp[..., None]).sum(1) + (unsure * params.loadings).sum(2),
-                )
+                weighted = (z * resp[..., None]).mT
+                squares = (errors * errors * resp[..., None]).sum(1)
+                return Residuals(matmul(weighted, z), matmul(weighted, errors).mT, squares)
 
             return log_prob, statistics
 
@@ -114,7 +125,8 @@ class LowRankGaussian(BuiltIn):
         The factors' own mean and covariance are then fitted too, and folded into μ and Λ (Liu, Rubin and Wu, 1998).
         Plain EM hardly moves those where the noise is small.
         """
-        change = self._change(stats)
+        at_means, stats = stats, jax.tree.map(jnp.add, stats, self.posterior(params).uncertainty(mass))
+        change = stats.step(np.array([self._expands] * self.n_factors + ["means" not in self._fixed]))
         means, loadings = params.means + change[..., -1], params.loadings + change[..., :-1]
         squares = jnp.maximum(stats.after(change).squares, stats.rounding())
         noise = self._structure.over_columns(divide_or(squares, mass[:, None], 1))
@@ -124,9 +136,10 @@ class LowRankGaussian(BuiltIn):
             means += matmul(loadings, centre)[..., 0]
             loadings = matmul(loadings, factor(moments[:, :-1, :-1] - centre * centre.mT)[0])
         found = LowRankParams(means, loadings, self._structure.unstack(noise))
-        noise = jnp.maximum(noise, self._least(found, mass / mass.sum()))
-        found = self.hold(found._replace(noise_variances=self._structure.unstack(noise)), params)
-        found = self.admit(found, mass)
+        least = self._least(found, mass / mass.sum())
+        found = self.hold(self._with_noise(found, jnp.maximum(noise, least)), params)
+        noise = self._better_noise(found, divide_or(at_means.after(change).squares, mass[:, None], 1))
+        found = self.admit(self.hold(self._with_noise(found, jnp.maximum(noise, least)), params), mass)
         return jax.tree.map(lambda new, old: jnp.where(per_row(mass > 0, new), new, old), found, params)
 
     def admit(self, params: LowRankParams, weights: PerComponent) -> LowRankParams:
@@ -134,13 +147,15 @@ class LowRankGaussian(BuiltIn):
 
     def boundary(self, params: LowRankParams, rows: PerComponent) -> LowRankParams:
         marks = self._noise(params) < 2 * self._least(params, rows / rows.sum())
+        marks |= self._structure.over_columns(self.posterior(params).noise_shares()) < _HEYWOOD_SHARE
         return super().boundary(params, rows)._replace(noise_variances=self._structure.unstack(marks))
 
     def rebase(self, mass: PerComponent, stats: Residuals, old: LowRankParams, new: LowRankParams) -> Residuals:
-        after = stats.after(self._change(stats))
-        if not self._expands:
-            return after
-        return Residuals(mass[:, None, None] * jnp.eye(self.n_factors + 1), 0 * after.cross, after.squares)
+        """The statistics of rows whose best fit is `new`."""
+        posterior = self.posterior(new)
+        gram, cross, _ = posterior.uncertainty(mass)
+        squares = mass[:, None] * posterior.noise * posterior.noise_shares()
+        return Residuals(mass[:, None, None] * jnp.eye(self.n_factors + 1) - gram, -cross, squares)
 
     def start(self, x: Table, weights: Array, labels: Array, n_components: int, key: Any = None) -> LowRankParams:
         means, variances = self._diagonal.start(x, weights, labels, n_components)
@@ -155,8 +170,7 @@ class LowRankGaussian(BuiltIn):
             return self.m_step(params, mass, stats)
 
         def floored(params: LowRankParams) -> LowRankParams:
-            noise = jnp.maximum(self._noise(params), self._least(params, mass / mass.sum()))
-            return params._replace(noise_variances=self._structure.unstack(noise))
+            return self._with_noise(params, jnp.maximum(self._noise(params), self._least(params, mass / mass.sum())))
 
         found = lax.fori_loop(
             0, _START_STEPS, improve, floored(LowRankParams(means, loadings, _START_NOISE * variances))
@@ -238,8 +252,20 @@ class LowRankGaussian(BuiltIn):
     def _noise(self, params: LowRankParams) -> Array:
         return self._structure.stack(params.noise_variances, params.means.shape[1])
 
-    def _change(self, stats: Residuals) -> Array:
-        return stats.step(np.array(["loadings" not in self._fixed] * self.n_factors + ["means" not in self._fixed]))
+    def _with_noise(self, params: LowRankParams, noise: Array) -> LowRankParams:
+        return params._replace(noise_variances=self._structure.unstack(noise))
+
+    def _better_noise(self, params: LowRankParams, squares: Array) -> Array:
+        """A further step in Ψ, from the mean squared residuals E at the mean factors.
+
+        EM changes ψ by the order of ψ², so it crawls where the best noise is zero (a Heywood case). With the
+        factors' covariance at its best for each Ψ, minus twice the bound is ln |Σ| + Σ_j E_j / ψ_j. The first term
+        lies below its tangent, so ψ_j = √(E_j / (Σ⁻¹)_jj) raises the bound, and nears zero geometrically.
+        """
+        noise, damping = self._noise(params), _SHARE_ROUNDINGS * jnp.finfo(squares.dtype).eps
+        seen, expected = jnp.maximum(squares, 0) / noise, self.posterior(params).noise_shares()
+        seen, expected = (self._structure.over_columns(shares) + damping for shares in (seen, expected))
+        return noise * jnp.sqrt(seen / expected)
 
     def _least(self, params: LowRankParams, shares: Array) -> Array:
         variances = self._noise(params) + jnp.square(params.loadings).sum(2)

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import stats
-from sklearn.datasets import load_breast_cancer, load_wine
+from sklearn.datasets import load_breast_cancer, load_iris, load_wine
 from sklearn.decomposition import PCA
 
 import jaxem
@@ -53,3 +53,13 @@ def test_weak_components_of_columns_in_very_different_units_are_found(load, n_fa
         assert result.log_likelihood == pytest.approx(
             -len(data) / 2 * np.log(2 * np.pi * np.e * spectrum).sum(), abs=0.05
         )
+
+
+def test_a_column_without_noise_is_fitted_to_its_supremum_in_few_passes():
+    """Iris's one factor is the length of the petal. The other columns are then regressions on it."""
+    data, model = load_iris().data + np.random.default_rng(0).normal(0, 0.01, (150, 4)), jaxem.FactorAnalysis(1)
+    covariance = np.cov(data.T, ddof=0)
+    variances = covariance.diagonal() - covariance[2] ** 2 / covariance[2, 2] * (np.arange(4) != 2)
+    result = jaxem.fit(model, data, key=KEY)
+    assert result.converged and result.n_iter < 50
+    assert result.log_likelihood == pytest.approx(-75 * np.log(2 * np.pi * np.e * variances).sum(), abs=2e-3)
