@@ -11,7 +11,7 @@ from jaxem.engine.model import Model, Params, Stats
 from jaxem.engine.passes import log_prior, maximise
 from jaxem.engine.result import Status
 from jaxem.engine.squarem import Squarem
-from jaxem.engine.stopping import Drift, Watch, has_settled, rounding_error, slack
+from jaxem.engine.stopping import Drift, Watch, has_settled, only_jitters, rounding_error, slack
 from jaxem.trees import choose, typed_like, working_dtype, zeros_like
 
 RUNNING = -1
@@ -105,7 +105,10 @@ def advance(
     if chart is None or not chart.calibrated:
         settled = ~_any(jax.tree.map(jnp.not_equal, params, stepped))
     else:
-        settled = has_settled(chart.to_free(stepped), rules.tol)
+        step = chart.to_free(stepped)
+        settled = has_settled(step, rules.tol)
+        if run.squarem is not None:
+            settled |= run.squarem.follows_spare & only_jitters(chart.to_free(run.squarem.spare), step, rules.tol)
     fall = jnp.where(fell, run.crest - bound, 0)
     watch = choose(usable, run.watch.see(bound, fall, rules.tol, rules.weight, index), run.watch)
     drift, stalled = (None, watch.has_stalled(index)) if run.drift is None else run.drift.see(params, stepped, index)

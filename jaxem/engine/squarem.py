@@ -36,6 +36,11 @@ class Squarem(NamedTuple):
         """Whether this pass scores an extrapolation, and not the result of an M step."""
         return self.phase == _TRIAL
 
+    @property
+    def follows_spare(self) -> Bool[Array, ""]:
+        """Whether this pass scores the M step from `spare`."""
+        return self.phase == _SECOND
+
     def advance(
         self, chart: Chart, params: Params, stepped: Params, accepted: Array, may_try: Array
     ) -> tuple["Squarem", Params]:
@@ -47,7 +52,7 @@ class Squarem(NamedTuple):
         alpha = jnp.minimum(alpha, self.limit)
         trial = chart.from_free(jax.tree.map(lambda b, v: (1 - 2 * alpha) * b + alpha**2 * v, back, bend))
 
-        tries = (self.phase == _SECOND) & (alpha > 1) & may_try
+        tries = self.follows_spare & (alpha > 1) & may_try
         rejected = self.on_trial & ~accepted
         limit = jnp.where(self.on_trial & (self.alpha >= self.limit), self.limit * _GROWTH, self.limit)
         state = Squarem(

@@ -1,11 +1,12 @@
 """When a run has converged.
 
 A small change in the bound says little: where EM is slow, many small changes are still to come. A run stops when
-its M step gains next to nothing, or when the bound has stood still for a long time, whichever comes first.
+its M step gains next to nothing, when its steps are only rounding noise, or when the bound has long stood still.
 """
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
@@ -31,6 +32,16 @@ class Change(NamedTuple):
 def has_settled(step: Any, tol: Array) -> Bool[Array, ""]:
     """Whether an M step, in chart coordinates, gains next to nothing. This is far less noisy than the bound."""
     return 0.5 * inner(step, step) < _GAIN_SHARE * tol
+
+
+def only_jitters(back: Any, forth: Any, tol: Array) -> Bool[Array, ""]:
+    """Whether two M steps, to the chart's origin from `back` and on to `forth`, are rounding noise about a maximum.
+
+    True EM steps never turn back. Any trend under the noise is at most the mean step, whose square is what a pass
+    gains. If that is less than `tol` for all the passes of the patience, there is no need to make them.
+    """
+    mean_step = jax.tree.map(lambda a, b: (b - a) / 2, back, forth)
+    return (inner(back, forth) > 0) & (_PATIENCE * inner(mean_step, mean_step) < tol)
 
 
 def rounding_error(bound: Array, weight: Array) -> Array:

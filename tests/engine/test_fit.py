@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from sklearn.datasets import make_blobs
 
 import jaxem
 from jaxem import Status
@@ -146,3 +147,11 @@ def test_bad_arguments_are_named(arguments, error, words):
 def test_textbook_steps_go_on_past_convergence():
     result = jaxem.fit(MODEL, X, init=start_near(CENTRES), max_iter=150, **TEXTBOOK)
     assert (result.n_iter, result.status) == (150, Status.MAX_ITER)
+
+
+def test_rounding_noise_in_many_parameters_does_not_prolong_an_easy_fit():
+    data, labels = make_blobs(4000, 16, centers=8, random_state=0)
+    result = jaxem.fit(jaxem.Mixture(jaxem.Gaussian(), 8), data, key=KEY, n_init=1)
+    assert result.converged and result.n_iter <= 6
+    means = np.stack([data[labels == k].mean(0) for k in range(8)])
+    assert_close(np.sort(result.params.components.means, 0), np.sort(means, 0), 1e-4)
