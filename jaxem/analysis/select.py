@@ -115,21 +115,23 @@ def select(
         with named("In the validation data"):
             loaded.example.check_like(next(iter(batches_of(models[0], data, cut=streams(models[0], data, key)))))
 
+    totals = set_up(source, None).totals
+    scale = float(totals.scale)
+    penalty = {"aic": 2, "heldout": 0}.get(criterion, math.log(float(totals.weight) * scale))
+
     rows, results, padded = [], [], _padded(models)
     for index, (model, wide) in enumerate(zip(models, padded, strict=True)):
         with named(f"Model {index}"):
             result = fit(wide, train[0], key=key, sample_weight=train[1], **_with_own_checkpoint(options, index))
         floored = 0 if result.health is None else int(np.sum(result.health.floored))
-        setup = set_up(source, freeze(wide))
         total = float(result.log_likelihood)
         if criterion in ("icl", "heldout") or floored or (result.health is not None and result.health.flat):
-            total = float(source.total(_total, setup.frozen, result.params, Static(criterion == "icl")))
+            prepared = set_up(source, freeze(wide)).frozen
+            total = float(source.total(_total, prepared, result.params, Static(criterion == "icl")))
         if math.isnan(total):
             explain(model, loaded.parts)
         results.append(result := _unpadded(wide, result))
         count, status = model.n_parameters(result.params), Status(int(result.status))
-        scale = float(setup.totals.scale)
-        penalty = {"aic": 2, "heldout": 0}.get(criterion, math.log(float(setup.totals.weight) * scale))
         score = count * penalty - 2 * total * scale
         rows.append(Candidate(*_label(model), score, float(result.log_likelihood), count, status.name, floored, False))
 
