@@ -108,7 +108,8 @@ def advance(
         step = chart.to_free(stepped)
         settled = has_settled(step, rules.tol)
         if run.squarem is not None:
-            settled |= run.squarem.follows_spare & only_jitters(chart.to_free(run.squarem.spare), step, rules.tol)
+            back = chart.to_free(run.squarem.spare)
+            settled |= run.squarem.follows_spare & only_jitters(back, step, rules.tol, index)
     fall = jnp.where(fell, run.crest - bound, 0)
     watch = choose(usable, run.watch.see(bound, fall, rules.tol, rules.weight, index), run.watch)
     drift, stalled = (None, watch.has_stalled(index)) if run.drift is None else run.drift.see(params, stepped, index)

@@ -2,6 +2,7 @@
 
 Two EM steps θ₀ → θ₁ → θ₂ give r = θ₁ − θ₀ and v = θ₂ − 2θ₁ + θ₀. The third pass tries θ₀ + 2αr + α²v with
 α = |r·v| / v·v. If that scores well enough its M step starts the next cycle, and otherwise θ₂ does.
+Now and then a slow run tries a leap in its place.
 """
 
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxem.engine.leap import Mark
 from jaxem.engine.model import Chart, Params
 from jaxem.trees import choose, divide_or, inner, working_dtype
 
@@ -25,11 +27,12 @@ class Squarem(NamedTuple):
     spare: Params
     alpha: Float[Array, ""]
     limit: Float[Array, ""]
+    mark: Mark
 
     @classmethod
     def start(cls, params: Params) -> "Squarem":
         one = jnp.ones((), working_dtype())
-        return cls(jnp.int32(_FIRST), params, one, _GROWTH * one)
+        return cls(jnp.int32(_FIRST), params, one, _GROWTH * one, Mark(params, params, jnp.int32(0)))
 
     @property
     def on_trial(self) -> Bool[Array, ""]:
@@ -50,9 +53,11 @@ class Squarem(NamedTuple):
         # Of the paper's three step lengths this is the shortest, and has the fewest very long runs.
         alpha = divide_or(jnp.abs(inner(back, bend)), inner(bend, bend), 1)
         alpha = jnp.minimum(alpha, self.limit)
-        trial = chart.from_free(jax.tree.map(lambda b, v: (1 - 2 * alpha) * b + alpha**2 * v, back, bend))
+        move = jax.tree.map(lambda b, v: (1 - 2 * alpha) * b + alpha**2 * v, back, bend)
+        leap, leaps = self.mark.leap(chart, forth)
+        trial = chart.from_free(choose(leaps, leap, move))
 
-        tries = self.follows_spare & (alpha > 1) & may_try
+        tries = self.follows_spare & ((alpha > 1) | leaps) & may_try
         rejected = self.on_trial & ~accepted
         limit = jnp.where(self.on_trial & (self.alpha >= self.limit), self.limit * _GROWTH, self.limit)
         state = Squarem(
@@ -60,5 +65,6 @@ class Squarem(NamedTuple):
             spare=choose(tries, stepped, params),
             alpha=alpha.astype(limit.dtype),
             limit=jnp.where(rejected, jnp.maximum(self.alpha / _GROWTH, _GROWTH / 2), limit),
+            mark=self.mark.aged(params, stepped, self.follows_spare),
         )
         return state, choose(tries, trial, choose(rejected, self.spare, stepped))

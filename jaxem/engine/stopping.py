@@ -34,14 +34,14 @@ def has_settled(step: Any, tol: Array) -> Bool[Array, ""]:
     return 0.5 * inner(step, step) < _GAIN_SHARE * tol
 
 
-def only_jitters(back: Any, forth: Any, tol: Array) -> Bool[Array, ""]:
+def only_jitters(back: Any, forth: Any, tol: Array, index: Array) -> Bool[Array, ""]:
     """Whether two M steps, to the chart's origin from `back` and on to `forth`, are rounding noise about a maximum.
 
     True EM steps never turn back. Any trend under the noise is at most the mean step, whose square is what a pass
-    gains. If that is less than `tol` for all the passes of the patience, there is no need to make them.
+    gains. The longer a run has taken to get here, the slower it is, and the longer that gain may go on.
     """
     mean_step = jax.tree.map(lambda a, b: (b - a) / 2, back, forth)
-    return (inner(back, forth) > 0) & (_PATIENCE * inner(mean_step, mean_step) < tol)
+    return (inner(back, forth) > 0) & (inner(mean_step, mean_step) * _PATIENCE * index < tol)
 
 
 def rounding_error(bound: Array, weight: Array) -> Array:

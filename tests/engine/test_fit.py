@@ -155,3 +155,12 @@ def test_rounding_noise_in_many_parameters_does_not_prolong_an_easy_fit():
     assert result.converged and result.n_iter <= 6
     means = np.stack([data[labels == k].mean(0) for k in range(8)])
     assert_close(np.sort(result.params.components.means, 0), np.sort(means, 0), 1e-4)
+
+
+def test_a_run_that_crawls_in_float32_reaches_the_maximum():
+    data = np.random.default_rng(1).normal(size=(20_000, 3))
+    data[:5000, 0] += 1.5
+    model = jaxem.Mixture(jaxem.Gaussian(), 2)
+    result = jaxem.fit(model, data, key=KEY)
+    # Plain EM in float64 ends at a weight of 0.28, after thousands of steps.
+    assert result.converged and result.params.weights.min() == pytest.approx(0.28, abs=0.02)
