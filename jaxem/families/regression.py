@@ -35,6 +35,8 @@ from jaxem.trees import divide_or, first_largest, is_traced, one_hot
 
 # Each component of a start gets this much of a row, spread over the whole sample, so that its line is defined.
 _SPREAD = 1e-3
+# A predictor is redundant if those before it give it to within this many roundings.
+_ROUNDINGS = 16
 
 
 class LinearRegressionParams(NamedTuple):
@@ -56,12 +58,14 @@ class RegressionStats(NamedTuple):
 class _Columns(NamedTuple):
     """The data's means, with the response last; the predictors' Cholesky factor and its inverse; the least variance.
 
-    In whitened predictors, even powers of one variable leave the normal equations accurate.
+    In whitened predictors, even powers of one variable leave the normal equations accurate. Those that are not
+    `informative` hold only rounding noise, which must not be fitted.
     """
 
     means: Array
     root: Array
     whiten: Array
+    informative: Array
     least: Array
 
 
@@ -88,7 +92,7 @@ class LinearRegression(BuiltIn):
 
     def evaluator(self, params: LinearRegressionParams) -> Evaluator:
         (slopes, intercepts, variances), centre = params, self._centre(params)
-        whiten = self._frame(params)[1]
+        whiten = self._frame(params)[1] * (1 if self._columns is None else self._columns.informative[:, None])
         level = intercepts - centre[-1] + (slopes * centre[:-1]).sum(1)
 
         def evaluate(x: Table) -> Evaluated:
@@ -180,10 +184,16 @@ class LinearRegression(BuiltIn):
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "LinearRegression":
         means, covariance = jax.lax.stop_gradient(found[0].moments(sample))
         least = floor.for_one_column(means[-1], covariance[-1, -1], jnp.nan_to_num(found[1].values[-1], posinf=0))
-        own = covariance[None, :-1, :-1]
-        wider = (1 + floor.singular_below(own.dtype) * len(means)) * diagonal(own)
-        (root,), (whiten,) = factor(with_diagonal(own, jnp.where(wider > 0, wider, 1)))
-        return replace(self, _columns=_Columns(means, root, whiten, least))
+        centre = means[:-1] * ("intercepts" not in self._fixed)
+        own = covariance[None, :-1, :-1] + jnp.outer(means[:-1] - centre, means[:-1] - centre)
+        ridge = floor.singular_below(own.dtype) * len(means) * diagonal(own)
+        (root,), (whiten,) = factor(with_diagonal(own, jnp.where(ridge > 0, diagonal(own) + ridge, 1)))
+        # The sums over all rows show which predictors are nearly redundant, and the sample which are exactly so.
+        suspect = (whiten * whiten * ridge).sum(1) > 0.25
+        sizes = jnp.hypot(means[:-1], jnp.sqrt(covariance.diagonal()[:-1]))
+        rounding = _ROUNDINGS * jnp.finfo(own.dtype).eps * jnp.linalg.norm(whiten * sizes, axis=1)
+        redundant = suspect & (_unexplained(sample, centre) * whiten.diagonal() < rounding)
+        return replace(self, _columns=_Columns(means, root, whiten, ~redundant, least))
 
     def sample(self, params: LinearRegressionParams, key: Array, labels: Array) -> Any:
         raise NotImplementedError("LinearRegression has no model of the predictors, so it cannot draw rows.")
@@ -234,3 +244,10 @@ class LinearRegression(BuiltIn):
         limits = jnp.finfo(params.variances.dtype)
         least = 16 * limits.tiny if self._columns is None else self._columns.least
         return jnp.maximum(least, jnp.square(2 * limits.eps * jax.lax.stop_gradient(params.intercepts)))
+
+
+def _unexplained(sample: Rows, centre: Array) -> Float[Array, " predictors"]:
+    """The root mean square of each predictor's residual on those before it. Sums of squares would lose it."""
+    x, weights = jax.lax.stop_gradient((sample.data[:, :-1] - centre, jnp.asarray(sample.weights)[:, None]))
+    x = jnp.where(weights > 0, x * jnp.sqrt(weights / weights.sum()), 0)
+    return jnp.abs(jnp.linalg.qr(jnp.pad(x, ((0, len(centre)), (0, 0))), mode="r").diagonal())

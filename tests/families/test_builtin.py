@@ -236,3 +236,27 @@ def test_large_counts_are_drawn_with_the_right_spread():
     params = jaxem.MixtureParams([1.0], jaxem.PoissonParams([[1e4, 1e7]]))
     counts = np.asarray(jaxem.Mixture(jaxem.Poisson(), 1).sample(params, KEY, 20_000)[0], float)
     np.testing.assert_allclose(counts.var(0), [1e4, 1e7], rtol=0.04)
+
+
+@pytest.mark.parametrize(
+    "fixed", [pytest.param((), id="free"), pytest.param("intercepts", marks=pytest.mark.slow, id="fixed intercept")]
+)
+def test_redundant_predictors_change_no_regression(fixed):
+    model = jaxem.Mixture(jaxem.LinearRegression(), 1, fixed=fixed)
+    start = jaxem.MixtureParams([1.0], jaxem.LinearRegressionParams(np.zeros((1, 3)), [0.0], [1.0]))
+    for seed in range(5):
+        a, b, noise = np.random.default_rng(seed).normal(size=(3, 300))
+        for columns in (
+            [a, a, b],
+            [20 + 5 * a, 68 + 9 * a, b],
+            [a > 0, a <= 0, b],
+            [100 + a, 100 + b, a - b],
+            [a, a + 1e-3 * b, b * b],
+        ):
+            X, y = np.column_stack(columns), 1 + a + b + noise
+            design = X if fixed else np.c_[X, np.ones(300)]
+            slopes = np.linalg.lstsq(design, y)[0]
+            best = stats.norm(design @ slopes, np.sqrt(np.mean((y - design @ slopes) ** 2))).logpdf(y).sum()
+            result = jaxem.fit(model, (X, y), init=start)
+            assert result.converged and result.log_likelihood == pytest.approx(best, abs=0.01)
+            assert np.abs(result.params.components.coefficients).max() < 10 * np.abs(slopes).max()
