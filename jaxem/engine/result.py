@@ -124,7 +124,7 @@ def _explain(status: Status, health: Health | None) -> str:
                 notes.append(f"{what}: component{'s' * (len(found) > 1)} {listed}.")
         if health.flat:
             notes.append(
-                f"The data has no spread in {health.flat} direction{'s' * int(health.flat > 1)} (constant or "
-                "collinear columns, or far outliers), where the variance floor applies."
+                f"The model finds no spread in {health.flat} direction{'s' * int(health.flat > 1)}, where the variance "
+                "floor applies. Look for constant or collinear columns, far outliers, or a column that factors explain."
             )
     return " ".join(notes)

@@ -35,6 +35,8 @@ class Setup(NamedTuple):
 
     def start(self, number: Array) -> Params:
         params = _own_start(self, number) if self.starts is None else take(self.starts, number)
+        if self.starts is not None and hasattr(self.model, "loosen"):
+            params = self.model.loosen(params)
         return self.model.admit(params) if hasattr(self.model, "admit") else params
 
     def pass_key(self, number: Array, index: Array) -> Array | None:

@@ -125,6 +125,10 @@ class Family(Protocol):
         """The nearest parameters that meet the family's constraints."""
         return params
 
+    def loosen(self, params: Params) -> Params:
+        """A start near these parameters, off any boundary that the M step could not leave."""
+        return params
+
     def log_prior(self, params: Params) -> Array | float:
         return 0.0
 

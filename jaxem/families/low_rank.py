@@ -35,8 +35,8 @@ _LEAST_DEVIATION = 64
 _START_STEPS, _START_NOISE = 4, 1e-3
 # A noise share is known to a few roundings, so its own step fades out below this many.
 _SHARE_ROUNDINGS = 256
-# A column with a smaller noise share is taken to have none.
-_HEYWOOD_SHARE = 1e-3
+# A column with a smaller noise share is taken to have none. In a start, it is given the second share.
+_HEYWOOD_SHARE, _LOOSE_SHARE = 1e-3, 2e-2
 
 
 class LowRankParams(NamedTuple):
@@ -144,6 +144,13 @@ class LowRankGaussian(BuiltIn):
 
     def admit(self, params: LowRankParams, weights: PerComponent) -> LowRankParams:
         return params._replace(loadings=_canonical(params.loadings, self._noise(params))) if self._expands else params
+
+    def loosen(self, params: LowRankParams) -> LowRankParams:
+        """Near zero noise, the bound hardly moves and rounding hides which way the noise should go."""
+        shares = self._structure.over_columns(self.posterior(params).noise_shares())
+        growth = _LOOSE_SHARE / jnp.maximum(shares, 2 * jnp.finfo(shares.dtype).eps)
+        noise = self._noise(params) * lax.stop_gradient(jnp.where(shares < _HEYWOOD_SHARE, growth, 1))
+        return self.hold(self._with_noise(params, noise), params)
 
     def boundary(self, params: LowRankParams, rows: PerComponent) -> LowRankParams:
         marks = self._noise(params) < 2 * self._least(params, rows / rows.sum())

@@ -86,6 +86,9 @@ class Product(Family):
     def admit(self, params: tuple, weights: PerComponent) -> tuple:
         return self._each("admit", params, self._same(weights))
 
+    def loosen(self, params: tuple) -> tuple:
+        return self._each("loosen", params)
+
     def take(self, params: tuple, index: Any) -> tuple:
         return self._each("take", params, self._same(index))
 

@@ -99,6 +99,9 @@ class Components(ABC):
         held = {name: getattr(source, name) for name in self.fixed if name in self._own_fields}
         return params._replace(components=self._family.hold(params.components, source.components), **held)
 
+    def loosen(self, params: Any) -> Any:
+        return params._replace(components=self._family.loosen(params.components))
+
     def rebase(self, stats: Any, old: Any, new: Any) -> Stats:
         moved = self._family.rebase(stats.mass, stats.components, old.components, new.components)
         return stats._replace(components=moved)

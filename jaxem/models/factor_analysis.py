@@ -115,6 +115,9 @@ class FactorAnalysis:
     def admit(self, params: FactorAnalysisParams) -> FactorAnalysisParams:
         return _single(self._family.admit(_stacked(params), jnp.ones(1)))
 
+    def loosen(self, params: FactorAnalysisParams) -> FactorAnalysisParams:
+        return _single(self._family.loosen(_stacked(params)))
+
     def boundary(self, params: FactorAnalysisParams, n_rows: Array) -> FactorAnalysisParams:
         return _single(self._family.boundary(_stacked(params), n_rows[None]))
 

@@ -63,3 +63,14 @@ def test_a_column_without_noise_is_fitted_to_its_supremum_in_few_passes():
     result = jaxem.fit(model, data, key=KEY)
     assert result.converged and result.n_iter < 50
     assert result.log_likelihood == pytest.approx(-75 * np.log(2 * np.pi * np.e * variances).sum(), abs=2e-3)
+
+
+@pytest.mark.slow
+def test_a_start_without_noise_regains_it():
+    rng, model = np.random.default_rng(6), jaxem.FactorAnalysis(1)
+    data = rng.normal(size=(150, 1)) * [0.97, 0.7, 0.6] + rng.normal(size=(150, 3)) * [0.5, 0.7, 0.8]
+    start = jaxem.FactorAnalysisParams([0, 0, 0], [[1.0], [0.7], [0.6]], [1e-6, 0.5, 0.6])
+    result = jaxem.fit(model, data, init=start)
+    # One factor of three columns gives back their covariance.
+    best = stats.multivariate_normal(data.mean(0), np.cov(data.T, ddof=0)).logpdf(data).sum()
+    assert result.converged and result.log_likelihood == pytest.approx(best, abs=0.01)
