@@ -71,6 +71,8 @@ def test_given_values_mean_what_they_do_in_scikit_learn(kind, covariance, init_p
     assert_alike(ours, other)
     assert len(ours.lower_bounds_) == other.n_iter_ and not jax.config.jax_enable_x64
     if kind is GaussianMixture:
+        if init_params != "kmeans":  # Their start from single rows has weights of 1 / N each.
+            other.lower_bounds_[0] += np.log(len(X) / 3)
         np.testing.assert_allclose(ours.lower_bounds_, other.lower_bounds_, atol=1e-8)
     np.testing.assert_allclose(ours.sample(5)[0], other.sample(5)[0], atol=1e-6)
     assert_alike(kind.from_sklearn(other), ours.to_sklearn())

@@ -28,6 +28,8 @@ _MOST_PARAMETERS = 5000
 # Eigenvalues of the information, scaled to a unit diagonal: below the first a direction is not identified,
 # and below the second the parameters are not at a maximum.
 _FLAT, _SADDLE = 1e-6, -1e-2
+# In the test for a saddle, no direction is scaled as if it had less than this share of the largest information.
+_FAINT = 1e-3
 # The rows whose scores are held together.
 _SCORED_ROWS = 1024
 
@@ -159,10 +161,14 @@ def _sandwich(rows: Rows, frozen: Any, params: Params, basis: Array) -> tuple[Ar
 
 
 def _errors(jacobian: np.ndarray, information: np.ndarray, scatter: np.ndarray | None) -> np.ndarray:
-    scale = 1 / np.sqrt(np.maximum(np.abs(information.diagonal()), 1e-300))
-    values, vectors = np.linalg.eigh(scale[:, None] * (information + information.T) / 2 * scale)
-    if values.min(initial=0) < _SADDLE:
+    def spectrum(least: float) -> tuple[np.ndarray, ...]:
+        scale = 1 / np.sqrt(np.maximum(np.abs(information.diagonal()), least))
+        return scale, *np.linalg.eigh(scale[:, None] * (information + information.T) / 2 * scale)
+
+    # Where components coincide, a direction is flat but for rounding. Scaled up, it would look like a saddle.
+    if spectrum(_FAINT * np.abs(information).max(initial=1e-300))[1].min(initial=0) < _SADDLE:
         raise ValueError("These parameters are not a maximum of the likelihood of this data. Fit until it converges.")
+    scale, values, vectors = spectrum(1e-300)
     known, directions = values > _FLAT, scale[:, None] * vectors
     moves = jacobian @ directions
     if scatter is None:
