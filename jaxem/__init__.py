@@ -4,10 +4,10 @@ import importlib
 from typing import Any
 
 from jaxem import testing
-from jaxem.analysis.decompose import decompose
+from jaxem.analysis.decompose import Decomposition, decompose
 from jaxem.analysis.errors import standard_errors
-from jaxem.analysis.resampling import bootstrap, likelihood_ratio_test
-from jaxem.analysis.select import Selection, select
+from jaxem.analysis.resampling import LikelihoodRatio, bootstrap, likelihood_ratio_test
+from jaxem.analysis.select import Candidate, Selection, select
 from jaxem.data.dataset import Labelled
 from jaxem.data.levels import encode
 from jaxem.data.stream import Stream
@@ -18,7 +18,7 @@ from jaxem.engine.many import fit_many
 from jaxem.engine.model import Chart, Health, Model
 from jaxem.engine.online import OnlineEM, OnlineState
 from jaxem.engine.race import Race
-from jaxem.engine.result import FitResult, Status
+from jaxem.engine.result import FitResult, Restarts, Status
 from jaxem.engine.steps import e_step, em_step
 from jaxem.families.bernoulli import Bernoulli, BernoulliParams
 from jaxem.families.binomial import Binomial, BinomialParams
@@ -49,10 +49,12 @@ __all__ = [
     "Beta",
     "Binomial",
     "BinomialParams",
+    "Candidate",
     "Categorical",
     "CategoricalParams",
     "Chart",
     "Checkpoint",
+    "Decomposition",
     "Dirichlet",
     "DiscreteLatent",
     "ExponentialFamily",
@@ -68,6 +70,7 @@ __all__ = [
     "HMMParams",
     "Health",
     "Labelled",
+    "LikelihoodRatio",
     "LinearRegression",
     "LinearRegressionParams",
     "LowRankGaussian",
@@ -85,6 +88,7 @@ __all__ = [
     "Prior",
     "Product",
     "Race",
+    "Restarts",
     "Selection",
     "Status",
     "Stream",

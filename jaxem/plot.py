@@ -9,7 +9,7 @@ from jaxem.analysis.select import Selection
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, joined
 from jaxem.engine.inputs import batches_of, read, streams
-from jaxem.engine.result import FitResult, Status
+from jaxem.engine.result import FitResult, Status, is_comparable
 from jaxem.extras import require
 from jaxem.families.conditioning import covariance_block, with_missing
 from jaxem.families.poisson import Poisson
@@ -17,6 +17,7 @@ from jaxem.families.tallies import Tallies
 from jaxem.models.hmm import HMM
 from jaxem.models.mixture import Mixture
 from jaxem.models.variational import VariationalMixture
+from jaxem.trees import ceil_div
 
 plt = require("matplotlib.pyplot", "plot")
 
@@ -34,8 +35,8 @@ def bound(result: FitResult, *, ax: Any = None) -> Any:
     passes = np.arange(1, histories.shape[1] + 1)
     others = ax.plot(passes, histories.T, color="0.7", linewidth=0.8)
     (best,) = ax.plot(passes, np.asarray(result.history)[: len(passes)], color="C0", linewidth=2)
-    ends, later = np.asarray(result.restarts.lower_bound), np.asarray(result.history)[:3]
-    if np.isfinite(seen := np.concatenate([ends, later])).any() and (span := np.nanmax(seen) - np.nanmin(seen)) > 0:
+    ends, early = np.asarray(result.restarts.lower_bound), np.asarray(result.history)[:3]
+    if np.isfinite(seen := np.concatenate([ends, early])).any() and (span := np.nanmax(seen) - np.nanmin(seen)) > 0:
         ax.set_ylim(np.nanmin(seen) - 0.3 * span, np.nanmax(seen) + 0.08 * span)
     ax.legend(
         [best, *others[: len(others) > 1]], ["winner", "other restarts"][: 1 + (len(others) > 1)], loc="lower right"
@@ -111,7 +112,7 @@ def selection(selection: Selection, *, ax: Any = None) -> Any:
     ax, table = _axes(ax), selection.table
     for name in dict.fromkeys(row.name for row in table):
         rows = sorted(
-            (row.size or 0, row.score, Status[row.status] < Status.COLLAPSED) for row in table if row.name == name
+            (row.size or 0, row.score, is_comparable(Status[row.status])) for row in table if row.name == name
         )
         sizes, scores, sound = map(np.array, zip(*rows, strict=True))
         (line,) = ax.plot(sizes, np.where(sound, scores, np.nan), marker="o", markersize=4, label=name)
@@ -131,7 +132,7 @@ def states(model: HMM, params: Any, sequence: Any, *, column: Any = 0, ax: Any =
     """One column along a sequence, over bands in the colour of the most probable path."""
     steps, ax = narrowed(read(model, sequence), fitted=False), _axes(ax)
     position, path = _position(steps, column), np.asarray(model.predict(params, steps))
-    x, starts = _table(steps)[:, position], np.arange(0, steps.n_rows, -(-steps.n_rows // _CURVE))
+    x, starts = _table(steps)[:, position], np.arange(0, steps.n_rows, ceil_div(steps.n_rows, _CURVE))
     if len(starts) == len(x):
         ax.plot(x, color="black", linewidth=0.8)
     else:

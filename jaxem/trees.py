@@ -126,3 +126,7 @@ def any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
 @any_in_batch.def_vmap
 def _any_member(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
     return any_in_batch(flags.any()), False
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -167,3 +167,11 @@ for name in ("sklearn", "plot"):
 """
     out, errors = python("-c", script).communicate()
     assert 'pip install ".[sklearn]"' in out and 'pip install ".[plot]"' in out, errors
+
+
+def test_conversion_keeps_missing_values_and_refuses_other_structures():
+    params = jaxem.MixtureParams([1.0], jaxem.GaussianParams([[0.0]], [[[1.0]]]))
+    estimator = GaussianMixture.from_jaxem(jaxem.Mixture(jaxem.Gaussian(missing=True), 1), params)
+    assert estimator.to_jaxem()[0].family.missing
+    with pytest.raises(TypeError, match="full, tied"):
+        GaussianMixture.from_jaxem(jaxem.Mixture(jaxem.Gaussian("VEV"), 1), params)

@@ -17,7 +17,7 @@ from jaxtyping import Array
 
 from jaxem.data.rows import Rows
 from jaxem.engine.inputs import accept_params, check_placement, explain, load
-from jaxem.engine.model import Chart, Model, Params, freeze, is_exact, thaw
+from jaxem.engine.model import Model, Params, chart_of, freeze, is_exact, thaw
 from jaxem.engine.passes import local_sums, log_prior
 from jaxem.engine.setup import set_up
 from jaxem.precision import matmul
@@ -89,16 +89,12 @@ def standard_errors(
             explain(model, parts)
             raise ValueError("The log-likelihood has no finite second derivative at these parameters.")
     errors = np.where(boundary, np.nan, _errors(jacobian @ basis.T, information, scatter)).astype(dtype)
-    leaves, structure = jax.tree.flatten(params)
-    pieces = np.split(errors, np.cumsum([leaf.size for leaf in leaves]))
-    return jax.tree.unflatten(
-        structure, [jnp.asarray(p.reshape(leaf.shape)) for p, leaf in zip(pieces, leaves, strict=False)]
-    )
+    return ravel_pytree(jax.tree.map(lambda leaf: leaf.astype(dtype), params))[1](jnp.asarray(errors))
 
 
 def _coordinates(model: Any, params: Params) -> tuple[Array, Any, Any]:
     """The chart's origin as a vector, and the maps from such a vector to parameters and back."""
-    chart = model.chart(params) if hasattr(model, "chart") else Chart.through(params, lambda p: p, lambda p: p)
+    chart = chart_of(model, params)
     origin, unravel = ravel_pytree(chart.to_free(params))
     admit = getattr(model, "admit", lambda params: params)
     return 0 * origin, lambda free: admit(chart.from_free(unravel(free))), lambda p: ravel_pytree(chart.to_free(p))[0]

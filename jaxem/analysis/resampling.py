@@ -10,22 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, Sequences
 from jaxem.engine.fit import fit
-from jaxem.engine.inputs import accept_params, check_count, check_key, explain, read
-from jaxem.engine.many import fit_each
+from jaxem.engine.inputs import accept_params, check_count, check_key
+from jaxem.engine.many import check_batch_options, fit_each, read_checked
 from jaxem.engine.model import Model, Params, freeze, thaw
-from jaxem.engine.result import FitResult, Status
+from jaxem.engine.result import FitResult, is_comparable
 from jaxem.models.components import Components
 from jaxem.precision import exact_products
-from jaxem.trees import take
+from jaxem.trees import ceil_div, take
 
 # A compiled call takes this many rows over all its resamples, and at most this many resamples.
 _BLOCK_ROWS, _BLOCK_FITS = 1 << 20, 64
 # Labels are matched on at most this many rows.
 _MATCHED_ROWS = 2048
-_FIRST_FAILURE = Status.COLLAPSED
 
 
 def bootstrap(
@@ -52,13 +50,14 @@ def bootstrap(
         n_resamples: How many.
         **options: The other arguments of `fit`, such as `tol` and `max_iter`.
     """
-    dataset = _checked(model, data, sample_weight).weighted()
+    check_batch_options("bootstrap", options)
+    dataset = read_checked(model, data, sample_weight).weighted()
     if isinstance(dataset.data, Sequences) and np.count_nonzero(dataset.data.first) < 2:
         raise ValueError("The bootstrap resamples whole sequences, and there is only one. Use standard_errors.")
     weights = np.asarray(dataset.weights)
     used = np.flatnonzero(weights)
     scale = max(len(used) / float(weights.sum(dtype=float)), 1.0)
-    witnesses = take(dataset.bare().data, used[:: -(-len(used) // _MATCHED_ROWS)])
+    witnesses = take(dataset.bare().data, used[:: ceil_div(len(used), _MATCHED_ROWS)])
     inputs = freeze(model), accept_params(model, params, dataset), dataset.data, weights, scale, witnesses
     return _in_blocks(_resampled_fit, inputs, options, key, n_resamples, dataset.n_rows)
 
@@ -125,14 +124,15 @@ def likelihood_ratio_test(
     """
     if not hasattr(null, "simulate") or type(alternative) is not type(null):
         raise TypeError("likelihood_ratio_test compares two Mixtures or two HMMs.")
-    dataset, key = _checked(null, data, sample_weight), check_key(key, "likelihood_ratio_test")
+    check_batch_options("likelihood_ratio_test", options)
+    dataset, key = read_checked(null, data, sample_weight), check_key(key, "likelihood_ratio_test")
     if dataset.weights is not None:
         dataset = _repeated(dataset)
     fits = [fit(model, dataset, key=key, **options) for model in (null, alternative)]
     if null.n_parameters(fits[0].params) >= alternative.n_parameters(fits[1].params):
         raise ValueError("The second model must have more parameters than the first.")
     for result in fits:
-        if int(result.status) >= _FIRST_FAILURE:
+        if not is_comparable(result.status):
             raise ValueError(f"A fit to the data itself cannot be tested. {result.message}")
     statistic = 2 * max(float(fits[1].log_likelihood) - float(fits[0].log_likelihood), 0)
     inputs = freeze(null), freeze(alternative), fits[0].params, dataset.data
@@ -146,13 +146,7 @@ def _drawn_statistic(inputs: Any, key: Array, options: dict) -> Array:
     drawn = Dataset(thaw(null).simulate(params, draw_key, data))
     small, large = (fit(thaw(frozen), drawn, key=fit_key, **options) for frozen in (null, alternative))
     gain = 2 * jnp.maximum(large.log_likelihood - small.log_likelihood, 0)
-    return jnp.where(jnp.maximum(small.status, large.status) < _FIRST_FAILURE, gain, jnp.nan)
-
-
-def _checked(model: Model, data: Any, sample_weight: Any) -> Dataset:
-    dataset = narrowed(read(model, data, sample_weight))
-    explain(model, [dataset])
-    return dataset
+    return jnp.where(is_comparable(small.status) & is_comparable(large.status), gain, jnp.nan)
 
 
 def _repeated(dataset: Dataset) -> Dataset:
@@ -169,7 +163,7 @@ def _repeated(dataset: Dataset) -> Dataset:
 
 def _in_blocks(function: Callable, inputs: Any, options: dict, key: Array, count: int, n_rows: int) -> Any:
     """`function(inputs, key, options)` for `count` keys. Between blocks, Ctrl-C can get through."""
-    key, count = jax.random.key_data(check_key(key, "The bootstrap")), check_count("n_resamples", count)
+    key, count = check_key(key, "The bootstrap"), check_count("n_resamples", count)
     size, inputs = min(max(_BLOCK_ROWS // n_rows, 1), _BLOCK_FITS), jax.device_put(inputs)
     blocks = [
         jax.device_get(_block(function, tuple(options.items()), size, inputs, key, first, min(size, count - first)))
@@ -181,6 +175,6 @@ def _in_blocks(function: Callable, inputs: Any, options: dict, key: Array, count
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _block(function: Callable, options: tuple, size: int, inputs: Any, key: Array, first: Array, count: Array) -> Any:
     def one(place: Array) -> Any:
-        return function(inputs, jax.random.fold_in(jax.random.wrap_key_data(key), first + place), dict(options))
+        return function(inputs, jax.random.fold_in(key, first + place), dict(options))
 
     return fit_each(one, size, count)

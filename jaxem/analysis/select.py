@@ -18,7 +18,7 @@ from jaxem.engine.fit import fit
 from jaxem.engine.inputs import batches_of, check_key, check_placement, explain, load, read, streams
 from jaxem.engine.model import Params, freeze, is_exact, thaw
 from jaxem.engine.passes import local_sums
-from jaxem.engine.result import FitResult, Status
+from jaxem.engine.result import FitResult, Status, is_comparable
 from jaxem.engine.setup import set_up
 from jaxem.kernels.special import infinite_if_impossible
 from jaxem.models.components import Components
@@ -26,7 +26,6 @@ from jaxem.trees import Static
 
 _CRITERIA = ("bic", "aic", "icl", "heldout")
 _HELD_OUT_SHARE = 0.2
-_ELIGIBLE = (Status.CONVERGED, Status.MAX_ITER, Status.EMPTY_COMPONENT)
 
 
 class Candidate(NamedTuple):
@@ -135,7 +134,7 @@ def select(
         score = count * penalty - 2 * total * scale
         rows.append(Candidate(*_label(model), score, float(result.log_likelihood), count, status.name, floored, False))
 
-    eligible = [index for index, row in enumerate(rows) if Status[row.status] in _ELIGIBLE and math.isfinite(row.score)]
+    eligible = [i for i, row in enumerate(rows) if is_comparable(Status[row.status]) and math.isfinite(row.score)]
     if not eligible and all(math.isinf(row.score) for row in rows):
         raise ValueError(
             "Every fit rules out some held-out row, such as one with a rare level. Give the models a prior."
@@ -238,6 +237,5 @@ def _label(model: Any) -> tuple[str, int | None]:
     ]
     if isinstance(model, Components):
         words += [f"{own.n_factors} factors" if hasattr(own, "n_factors") else "", "with a prior" * bool(model.prior)]
-    return " ".join(filter(None, words)), model.size if isinstance(model, Components) else getattr(
-        model, "n_factors", None
-    )
+    size = model.size if isinstance(model, Components) else getattr(model, "n_factors", None)
+    return " ".join(filter(None, words)), size

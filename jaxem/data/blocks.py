@@ -8,13 +8,15 @@ import jax
 import numpy as np
 
 from jaxem.data import hosts
+from jaxem.data.census import count_batches
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, Sequences, named, rounded_up
 from jaxem.data.placement import Placement, place
-from jaxem.data.sample import count_batches, draw_from_batches
+from jaxem.data.sample import draw_from_batches
 from jaxem.data.shards import Shards, compute
 from jaxem.data.stream import Batches, block_rows, even_length
 from jaxem.data.summaries import merge
+from jaxem.trees import ceil_div
 
 T = TypeVar("T")
 
@@ -110,7 +112,7 @@ class Blocks:
         counts = count_batches(batches, self.mesh)
         self.census, self.drawn = counts.census(), draw_from_batches(batches, self.mesh, counts, key, size)
         self.n_rows = int(counts.rows.sum())
-        self.length = -(-self.n_rows // (1 if shared is None else shared.size))
+        self.length = ceil_div(self.n_rows, 1 if shared is None else shared.size)
 
     def total(self, function: Callable[..., T], *args: Any) -> T:
         return self.totals(function, lambda _: [args])[0]

@@ -89,7 +89,8 @@ def check_finite(dataset: Dataset, missing: bool = False, cure: str = "") -> Non
     limit = np.sqrt(np.finfo(working_dtype()).max, dtype=np.float64) / 1e4
     advice = f". Drop the row, fill it in, or give it a sample_weight of zero.{cure}"
     refuse(dataset, lambda rows: ~np.isfinite(rows) & ~(np.isnan(rows) & missing), advice)
-    advice = f", which is too large to square. Rescale the column, or {_USE_FLOAT64}."
+    otherwise = f", or {_USE_FLOAT64}" if working_dtype() == np.float32 else ""
+    advice = f", which is too large to square. Rescale the column{otherwise}."
     refuse(dataset, lambda rows: np.abs(rows.astype(np.float64)) >= limit, advice)
 
 

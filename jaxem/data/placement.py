@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxem.data import hosts
 from jaxem.data.dataset import Dataset, Sequences, rounded_up
 from jaxem.data.shards import Shards
-from jaxem.trees import is_traced
+from jaxem.trees import ceil_div, is_traced
 
 # This name marks the axis for restarts, wherever in the mesh it stands.
 _RESTARTS_AXIS = "restarts"
@@ -91,7 +91,7 @@ def _from_all_hosts(dataset: Dataset, sharding: NamedSharding) -> Dataset:
     n_shards = math.prod(mesh.local_mesh.shape[axis] for axis in jax.tree.leaves(tuple(sharding.spec)))
     dataset = dataset._replace(data=jax.device_get(dataset.data), weights=jax.device_get(dataset.weights))
     chained = isinstance(dataset.data, Sequences) and dataset.n_rows
-    needed = -(-(_dealt(dataset, n_shards) if chained else dataset).n_rows // n_shards)
+    needed = ceil_div((_dealt(dataset, n_shards) if chained else dataset).n_rows, n_shards)
     length = max(int(hosts.gather(mesh, needed).max()), 1)
     local = _dealt(dataset, n_shards, length) if chained else dataset.padded(n_shards * length)
     data, weights = jax.tree.map(lambda leaf: jax.make_array_from_process_local_data(sharding, leaf), local[:2])

@@ -13,7 +13,17 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jaxem.data.summaries import is_extreme, merge
-from jaxem.trees import choose, compensated_add, divide_or, per_row, size_in_bytes, take, working_dtype, zeros_like
+from jaxem.trees import (
+    ceil_div,
+    choose,
+    compensated_add,
+    divide_or,
+    per_row,
+    size_in_bytes,
+    take,
+    working_dtype,
+    zeros_like,
+)
 
 T = TypeVar("T")
 
@@ -170,10 +180,10 @@ class Rows:
                 most = _SHORT_CHUNK
             size = min(max(budget // cost, min(fewest, 4 * budget // cost), 1), most)
             # Chunks of one length waste the least on the last one. Whole vectors of 16 rows need no scalar tail.
-            size = -(-len(self) // -(-len(self) // size))
+            size = ceil_div(len(self), ceil_div(len(self), size))
             size += -size % 16 if size > 16 else 0
         size = min(size, len(self))
-        return -(-len(self) // size), size
+        return ceil_div(len(self), size), size
 
     def start(self, index: Array | int, size: int) -> Array:
         """The first row of a chunk. The last chunk reaches back into the one before, so nothing is padded or copied."""

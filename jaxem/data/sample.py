@@ -1,61 +1,20 @@
-"""Weighs all the rows, and draws from all of them the bounded sample that a start sees."""
+"""Draws from all the rows the bounded sample that a start sees."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxem.data import hosts
-from jaxem.data.checks import WEIGHT_RANGE, check_total_weight, check_weights
+from jaxem.data.census import Census, Counts, weigh, weights_alone
 from jaxem.data.convert import narrowed
-from jaxem.data.dataset import Dataset, joined, named
+from jaxem.data.dataset import Dataset, joined
 from jaxem.data.rows import Rows
 from jaxem.data.stream import Batches
 from jaxem.trees import take, working_dtype
-
-# Weights are scanned in long chunks, since each chunk is searched once for every row of the sample.
-_WEIGHTS_PER_CHUNK = 1 << 18
-
-
-class Census(NamedTuple):
-    """The total weight, the most rows that it could stand for, and whether the weights can be used.
-
-    For inference a weight counts as that many rows, once it is multiplied by `scale`. That is one, unless the weights
-    average less.
-    """
-
-    weight: Float[Array, ""]
-    rows: Float[Array, ""]
-    valid: Bool[Array, ""]
-    scale: Float[Array, ""]
-
-
-def census(rows: Rows, n_rows: int) -> Census:
-    if rows.weights is None:
-        total = jnp.asarray(n_rows, working_dtype())
-        return Census(total, total, jnp.asarray(True), jnp.ones_like(total))
-    weight, used = rows.add_shards(weigh(rows))
-    # A weight above one counts as repeated rows. A row of less weight is still a row.
-    lightest = _weights_alone(rows).fold(
-        lambda low, _, w: jnp.minimum(low, jnp.where(w > 0, w, 1).min()), jnp.ones_like(weight), 4
-    )
-    most_rows = jnp.minimum(weight / rows.join_shards(lightest[None]).min(), 1e30)
-    return Census(
-        weight,
-        most_rows,
-        (weight / used >= 1 / WEIGHT_RANGE) & (weight / used <= WEIGHT_RANGE),
-        jnp.maximum(used / weight, 1),
-    )
-
-
-def weigh(rows: Rows) -> tuple[Array, Array]:
-    """This device's total weight, which a bad weight makes NaN, and its number of rows with weight."""
-    weight, used = _weights_alone(rows).sum(lambda _, w: (w.sum(), (w > 0).sum(dtype=w.dtype)), 4)
-    assert rows.weights is not None
-    return jnp.where(rows.weights.min() < 0, jnp.nan, weight), used
 
 
 def draw(rows: Rows, n_rows: int, totals: Census, key: Array | None, size: int) -> tuple[Any, Array]:
@@ -87,13 +46,9 @@ def _even_picks(n_rows: int, stratum: Any, jitter: Any) -> Any:
     return stratum * length + stratum.clip(max=extra) + within
 
 
-def _weights_alone(rows: Rows) -> Rows:
-    return Rows(rows.weights, rows.weights, rows.count, rows.axes, _WEIGHTS_PER_CHUNK)
-
-
 def _rows_at(rows: Rows, targets: Float[Array, " size"]) -> Int[Array, " size"]:
     """For each target, the last row with weight that starts at or before it on the axis of cumulative weight."""
-    alone = _weights_alone(rows)
+    alone = weights_alone(rows)
     n_chunks, size = alone.plan(4)
     chunk = alone.reader(size)
     before = jnp.zeros((), working_dtype())
@@ -124,38 +79,6 @@ def _gather(rows: Rows, picks: Int[Array, " size"]) -> Any:
         return lax.psum(mine, rows.axes).astype(leaf.dtype)
 
     return jax.tree.map(gather, rows.data)
-
-
-class Counts(NamedTuple):
-    """For each process: its rows, their total weight, how many have weight, and the least weight up to one."""
-
-    rows: np.ndarray
-    weight: np.ndarray
-    used: np.ndarray
-    lightest: np.ndarray
-
-    def census(self) -> Census:
-        weight, dtype = self.weight.sum(), working_dtype()
-        scale = np.asarray(max(self.used.sum() / weight, 1), dtype)
-        most_rows = min(weight / self.lightest.min(), 1e30)
-        return Census(*jax.device_put((np.asarray(weight, dtype), np.asarray(most_rows, dtype), np.True_, scale)))
-
-
-def count_batches(batches: Batches, mesh: Any) -> Counts:
-    """`census` for rows that are out of core."""
-    weight, used, lightest = float(batches.n_rows or 0), batches.n_rows or 0, 1.0
-    with hosts.together(mesh):
-        if batches.weighted or batches.n_rows is None:
-            weight, used = 0.0, 0
-            for batch in batches:
-                weights = np.asarray(batch.weighted().weights)
-                with named(batch.name):
-                    check_weights(weights, allow_all_zero=True, first_row=batch.first_row)
-                weight, used = weight + weights.sum(dtype=np.float64), used + int(np.count_nonzero(weights))
-                lightest = min(lightest, float(weights.min(where=weights > 0, initial=1)))
-    counts = Counts(*hosts.gather(mesh, (batches.n_rows, weight, used, lightest)))
-    check_total_weight(counts.weight.sum(), counts.used.sum())
-    return counts
 
 
 def draw_from_batches(batches: Batches, mesh: Any, counts: Counts, key: Array | None, size: int) -> Dataset:

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
+from jaxem.data.census import Census, census
 from jaxem.data.rows import Rows
-from jaxem.data.sample import Census, census, draw
+from jaxem.data.sample import draw
 from jaxem.precision import exact_products
-from jaxem.trees import is_traced
+from jaxem.trees import ceil_div, is_traced
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class Shards:
     @property
     def length(self) -> int:
         """The rows on each device."""
-        return -(-self.n_rows // _size(self.mesh, self.axes))
+        return ceil_div(self.n_rows, _size(self.mesh, self.axes))
 
     def resident(self) -> "Shards":
         """With any host arrays transferred once, and not again by each call."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxem.data.dataset import Dataset, named, rounded_up
 from jaxem.data.memory import room_for_data
+from jaxem.trees import ceil_div
 
 # Turns data and weights as the user gave them into arrays.
 Reader = Callable[[Any, Any], Dataset]
@@ -54,9 +55,7 @@ def block_rows(data: Any) -> int:
 
 
 def is_out_of_core(data: Any, n_devices: int = 1) -> bool:
-    """Whether the data is a `Stream`, or arrays that should not be put on the devices whole."""
-    if isinstance(data, Stream):
-        return True
+    """Whether the data is arrays that should not be put on the devices whole."""
     leaves = jax.tree.leaves(data, is_leaf=lambda node: isinstance(node, list | Iterator))
     shapes = {getattr(leaf, "shape", ())[:1] for leaf in leaves}
     if len(shapes) != 1 or shapes == {()} or any(isinstance(leaf, jax.Array) for leaf in leaves):
@@ -143,4 +142,4 @@ class Batches:
 
 def even_length(n_rows: int, most: int) -> int:
     """The length of blocks that hold `n_rows` with little padding."""
-    return rounded_up(-(-n_rows // -(-n_rows // most)))
+    return rounded_up(ceil_div(n_rows, ceil_div(n_rows, most)))

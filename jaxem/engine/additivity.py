@@ -35,7 +35,7 @@ def find_non_additive(model: Model, params: Params, data: Any, weights: Any = No
     for (path, total), first, second in zip(
         jax.tree.leaves_with_path(whole), *map(jax.tree.leaves, (head, tail)), strict=True
     ):
-        name = jax.tree_util.keystr(path[1:]).join(("stats", "") if path[0].idx == 0 else ("the bound", ""))
+        name = f"stats{jax.tree_util.keystr(path[1:])}" if path[0].idx == 0 else "the bound"
         if total.shape != first.shape:
             return f"e_step is not additive: the shape of {name} depends on the number of rows. Sum over them."
         size = np.abs(first).max(initial=0) + np.abs(second).max(initial=0)

@@ -111,7 +111,7 @@ def fit(
             raise ValueError(f"tol must be a number that is zero or more, not {tol!r}.")
         if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
             checkpoint = Checkpoint(checkpoint)
-        if init is None or _is_function(init):
+        if init is None or is_function(init):
             check_key(key, "Without starting parameters as init, fit")
         else:
             settings = settings._replace(n_init=len(init.each) if isinstance(init, Starts) else 1)
@@ -183,7 +183,7 @@ def _resolve_acceleration(model: Model, accelerate: Any, gradient: str) -> bool:
     return bool(accelerate)
 
 
-def _is_function(init: Any) -> bool:
+def is_function(init: Any) -> bool:
     return isinstance(init, jax.tree_util.Partial) or (callable(init) and jax.tree.leaves(init) == [init])
 
 
@@ -191,7 +191,7 @@ def _given_starts(model: Model, example: Dataset, key: Any, init: Any, n_init: i
     """The user's starts, with a leading axis."""
     if isinstance(init, Starts):
         return jax.tree.map(lambda *leaves: np.stack(leaves), *(accept_params(model, p, example) for p in init.each))
-    if not _is_function(init):
+    if not is_function(init):
         return take(accept_params(model, init, example), None)
     # Outside the compiled fit, a new function or a changed closure needs no new compilation.
     start = jax.vmap(lambda number: accept_params(model, init(jax.random.fold_in(key, number)), example))

@@ -23,7 +23,7 @@ from jaxem.engine.inputs import (
     streams,
 )
 from jaxem.engine.model import Model, is_stochastic
-from jaxem.engine.online import OnlineEM, OnlineState, Schedule
+from jaxem.engine.online import OnlineEM, OnlineState, Schedule, explain_step, step_on
 from jaxem.engine.result import FitResult, Status
 
 # The start is a whole fit to this many batches.
@@ -88,13 +88,13 @@ def fit_online(
         nonlocal state
         for block, count in blocks:
             own_key = jax.random.fold_in(key, state.step) if key is not None and is_stochastic(model) else None
-            state, sound = em.step(on_devices(block, count, placement), state, own_key)
+            state, sound = step_on(em, on_devices(block, count, placement), state, own_key)
             yield sound
 
     for index in range(n_passes):
         rest = pack(batches, size) if index else map(spread.see, itertools.chain(blocks[-1:], first_pass))
         if not all(one_behind(steps(rest))):
-            em.explain(batches)
+            explain_step(model, batches)
         em = OnlineEM(model, schedule, total_weight=em.total_weight or float(state.weight))
     state = jax.device_put(jax.device_get(state))
     _check(model, state.params, spread.rows(), size, key)

@@ -19,7 +19,7 @@ from jaxtyping import Array
 
 from jaxem.data.rows import Rows
 from jaxem.engine.generalised import natural_chart, slope_in
-from jaxem.engine.model import Chart, Model, Params, is_generalised, is_stochastic, thaw
+from jaxem.engine.model import Chart, Model, Params, chart_of, is_generalised, is_stochastic, thaw
 from jaxem.engine.passes import local_sums, log_likelihood, log_prior, maximise
 from jaxem.engine.plan import Settings
 from jaxem.engine.program import Inputs, Origin, solve
@@ -95,11 +95,8 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
     if is_stochastic(model):
         raise ValueError('A stochastic E step has no fixed point to differentiate. Use gradient="unrolled".')
 
-    def chart_at(model: Model, params: Params) -> Chart:
-        return model.chart(params) if hasattr(model, "chart") else Chart.through(params, lambda p: p, lambda p: p)
-
     with exact_products():
-        zero, unravel = ravel_pytree(chart_at(model, result.params).to_free(result.params))
+        zero, unravel = ravel_pytree(chart_of(model, result.params).to_free(result.params))
     zero = jnp.zeros_like(zero)
 
     def near(function: Callable[..., Any], free: Array, inputs: Inputs) -> Any:
@@ -109,7 +106,7 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
                 data, weights = lax.stop_gradient((rows.data, rows.weights))
                 chart = natural_chart(still, fitted, replace(rows, data=data, weights=weights))
             else:
-                chart = chart_at(still, fitted)
+                chart = chart_of(still, fitted)
             params = typed_like(fitted, chart.from_free(unravel(free)))
             # Fixed fields are inputs and not unknowns, or I − ∂M/∂θ would be singular.
             if hasattr(model, "hold") and inputs.starts is not None:

@@ -15,10 +15,11 @@ from jaxem.data.blocks import Blocks
 from jaxem.data.checks import check_finite, check_weights
 from jaxem.data.convert import as_arrays, as_weights, narrowed
 from jaxem.data.dataset import Dataset, named
-from jaxem.data.memory import make_room_to_compile
 from jaxem.data.placement import Placement, place
+from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards
 from jaxem.data.stream import Batches, Stream, is_out_of_core
+from jaxem.engine.mappings import make_room_to_compile
 from jaxem.engine.model import Model, Params, init_rows, is_generalised
 from jaxem.trees import is_traced, is_tracing
 
@@ -83,6 +84,10 @@ def batches_of(model: Model, data: Any, sample_weight: Any = None, *, cut: bool 
     return Batches(data, sample_weight, partial(read, model))
 
 
+def as_rows(model: Model, data: Any, sample_weight: Any) -> Rows:
+    return Rows(*jax.tree.map(jnp.asarray, read(model, data, sample_weight)[:2]))
+
+
 class Loaded(NamedTuple):
     """The rows as the devices get them, all of them as the host sees them, and some that show their form."""
 
@@ -125,8 +130,14 @@ def load(
     return Loaded(blocks, batches, blocks.drawn)
 
 
+def check_prior(model: Model, example: Dataset) -> None:
+    if hasattr(model, "check_prior"):
+        model.check_prior(example.dims)
+
+
 def check_data(model: Model, example: Dataset, parts: Iterable[Dataset]) -> None:
     """The model's checks of the data as a whole. A bad row is the better explanation, so it takes their place."""
+    check_prior(model, example)
     try:
         if hasattr(model, "check_data") and example.n_rows:
             model.check_data(example)

@@ -15,7 +15,7 @@ from jaxem.data.checks import check_weights
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, named
 from jaxem.engine.additivity import check_cut_rows
-from jaxem.engine.fit import fit
+from jaxem.engine.fit import fit, is_function
 from jaxem.engine.inputs import accept_params, check_data, check_key, read
 from jaxem.engine.model import Model, freeze, thaw
 from jaxem.engine.result import FitResult
@@ -56,6 +56,7 @@ def fit_many(
         >>> [round(mean) for mean in results.params.components.means.ravel().tolist()]
         [3, 8]
     """
+    check_batch_options("fit_many", options)
     frozen, key, datasets = freeze(model), check_key(key, "fit_many"), list(datasets)
     weights = [None] * len(datasets) if sample_weight is None else list(sample_weight)
     if not datasets or len(weights) != len(datasets):
@@ -70,7 +71,7 @@ def fit_many(
         buckets[max(_SHORTEST, 1 << (dataset.n_rows - 1).bit_length())].append(index)
 
     traced = {"tol": options.pop("tol")} if "tol" in options else {}
-    if callable(init):
+    if is_function(init):
         options["init"] = init
     elif init is not None:
         traced["init"] = accept_params(model, init, loaded[0])
@@ -93,14 +94,25 @@ def fit_many(
     return jax.device_put(joined)
 
 
+def check_batch_options(who: str, options: dict[str, Any]) -> None:
+    for name in ("progress", "checkpoint"):
+        if options.get(name):
+            raise TypeError(f"{who} makes its fits inside one compiled program, so it takes no {name}.")
+
+
+def read_checked(model: Model, data: Any, weights: Any) -> Dataset:
+    """The data on the host, checked at once, since a fit inside a compiled program cannot raise."""
+    dataset = narrowed(read(model, np.asarray(data) if isinstance(data, jax.Array) else data, weights))
+    check_weights(dataset.weights)
+    check_data(model, dataset, [dataset])
+    if hasattr(model, "check_rows"):
+        model.check_rows(dataset)
+    return dataset
+
+
 def _load(model: Model, index: int, data: Any, weights: Any) -> Dataset:
     with named(name := f"Data set {index}"):
-        dataset = narrowed(read(model, np.asarray(data) if isinstance(data, jax.Array) else data, weights))
-        check_weights(dataset.weights)
-        check_data(model, dataset, [dataset])
-        if hasattr(model, "check_rows"):
-            model.check_rows(dataset)
-    return dataset._replace(name=name)
+        return read_checked(model, data, weights)._replace(name=name)
 
 
 def _stack(datasets: list[Dataset], length: int) -> tuple[Any, np.ndarray]:

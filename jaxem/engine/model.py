@@ -76,6 +76,14 @@ class Chart(NamedTuple):
             calibrated=False,
         )
 
+    @classmethod
+    def identity(cls, params: Params) -> "Chart":
+        return cls.through(params, lambda free: free, lambda free: free)
+
+
+def chart_of(model: Model, params: Params) -> Chart:
+    return model.chart(params) if hasattr(model, "chart") else Chart.identity(params)
+
 
 def _difference(a: Array, b: Array) -> Array:
     return jnp.where(jnp.isinf(a) | jnp.isinf(b), 0, a - b)

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxem.data.census import weigh
 from jaxem.data.convert import narrowed
 from jaxem.data.placement import Placement, place
 from jaxem.data.rows import Rows
-from jaxem.data.sample import weigh
 from jaxem.data.shards import Shards
-from jaxem.engine.inputs import accept_params, check_key, explain, read
+from jaxem.engine.inputs import accept_params, check_key, check_prior, explain, read
 from jaxem.engine.model import Model, Params, Stats, freeze, is_generalised, is_stochastic, thaw
 from jaxem.engine.passes import local_sums
 from jaxem.engine.setup import set_up
@@ -81,6 +81,7 @@ class OnlineEM:
     def init(self, params: Params, data: Any, sample_weight: Any = None) -> OnlineState:
         """The state before any update. `data`, such as the first batch, only sets the floor and a default prior."""
         dataset = narrowed(read(self.model, data, sample_weight))
+        check_prior(self.model, dataset)
         return _init(place(dataset, Placement()), freeze(self.model), accept_params(self.model, params, dataset))
 
     def update(self, state: OnlineState, data: Any, sample_weight: Any = None, *, key: Any = None) -> OnlineState:
@@ -89,23 +90,25 @@ class OnlineEM:
         if hasattr(self.model, "check_params"):
             self.model.check_params(state.params, dataset)
         shards = place(dataset, Placement())
-        new, sound = shards.release(self.step(shards, state, key))
+        new, sound = shards.release(step_on(self, shards, state, key))
         if not is_traced(sound) and not sound:
-            self.explain([dataset])
+            explain_step(self.model, [dataset])
         return new
 
-    def step(self, shards: Shards, state: OnlineState, key: Any) -> tuple[OnlineState, Array]:
-        """`update` for rows that are in place, and whether it was sound. It is internal."""
-        key = check_key(key, "A stochastic model") if is_stochastic(self.model) else None
-        return _update(shards, state, key, Static(self.schedule or _decay), self.total_weight)
 
-    def explain(self, parts: Any) -> None:
-        """Raises the cause of a step that was not sound. It is internal."""
-        explain(self.model, parts, allow_all_zero=True)
-        raise ValueError(
-            "A step of online EM was not finite. Check that the schedule lies in [0, 1], and use larger batches or a "
-            "prior: the parameters may have ruled out a row."
-        )
+def step_on(em: OnlineEM, shards: Shards, state: OnlineState, key: Any) -> tuple[OnlineState, Array]:
+    """`update` for rows that are in place, and whether it was sound."""
+    key = check_key(key, "A stochastic model") if is_stochastic(em.model) else None
+    return _update(shards, state, key, Static(em.schedule or _decay), em.total_weight)
+
+
+def explain_step(model: Model, parts: Any) -> None:
+    """Raises the cause of a step that was not sound."""
+    explain(model, parts, allow_all_zero=True)
+    raise ValueError(
+        "A step of online EM was not finite. Check that the schedule lies in [0, 1], and use larger batches or a "
+        "prior: the parameters may have ruled out a row."
+    )
 
 
 @jax.jit

@@ -14,7 +14,7 @@ from jaxem.engine.race import COSTLY_ROWS, Race
 from jaxem.engine.run import Rules, begin
 from jaxem.engine.schedule import schedule
 from jaxem.engine.setup import Setup
-from jaxem.trees import Static, size_in_bytes, working_dtype
+from jaxem.trees import Static, ceil_div, size_in_bytes, working_dtype
 
 
 class Settings(NamedTuple):
@@ -68,7 +68,7 @@ def make_plan(sizes: Static, setup: Setup) -> Plan:
     rules = _rules(settings, give_up, setup, jnp.zeros(()))
     state = jax.eval_shape(lambda params: begin(jnp.zeros((), int), params, stats, rules), params)
     state_bytes = size_in_bytes(state) + max_iter * working_dtype().itemsize
-    group, widths = schedule(-(-n_init // n_lanes), length, size_in_bytes(params), state_bytes * n_lanes)
+    group, widths = schedule(ceil_div(n_init, n_lanes), length, size_in_bytes(params), state_bytes * n_lanes)
     leaves, structure = jax.tree.flatten(shapes)
     return Plan(settings, give_up, group * n_lanes, widths, (tuple(leaves), structure))
 

@@ -12,9 +12,8 @@ class Bar:
     """Counts the passes of the restart that has made the most, out of `max_iter`, for each group in turn."""
 
     def __init__(self, plan: Plan) -> None:
-        from tqdm.auto import (
-            tqdm,  # In a notebook this loads the widgets, which a fit without a bar should not pay for.
-        )
+        # In a notebook this loads the widgets, which a fit without a bar should not pay for.
+        from tqdm.auto import tqdm
 
         self._plan, self._best, self._first = plan, np.nan, 0
         self._bar = tqdm(total=plan.settings.max_iter, desc="EM", unit="pass")

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxem.engine.model import Health
-from jaxem.engine.result import Restarts, Status
+from jaxem.engine.result import Restarts, Status, has_failed
 from jaxem.engine.run import Point, Run
 from jaxem.engine.stopping import rounding_error
 
@@ -30,7 +30,7 @@ def judge(runs: Run, history: Float[Array, "restarts max_iter"], health: Health 
         status = jnp.where(ended & health.empty.any(-1), jnp.int32(Status.EMPTY_COMPONENT), status)
         status = jnp.where(ended & collapsed, jnp.int32(Status.COLLAPSED), status)
         tier = jnp.where(collapsed, 2, health.floored.any(-1))
-    tier = jnp.where(status >= Status.BOUND_DECREASED, 3, tier)
+    tier = jnp.where(has_failed(status), 3, tier)
     tier = jnp.where(jnp.isnan(runs.kept.bound), 4, tier)
     summary = Restarts(runs.kept.bound, status, jnp.minimum(runs.passes, history.shape[-1]))
     return Entry(tier, runs.number, runs.kept._replace(stats=None), summary, history, health)

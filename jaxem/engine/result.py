@@ -15,6 +15,7 @@ from jaxem.trees import is_traced, take
 class Status(enum.IntEnum):
     """How a run ended. Compare with `result.status == Status.CONVERGED`, inside `jit` or outside."""
 
+    # From best to worst.
     CONVERGED = 0
     MAX_ITER = 1
     EMPTY_COMPONENT = 2
@@ -23,6 +24,15 @@ class Status(enum.IntEnum):
     NON_FINITE = 5
     INVALID_INPUT = 6
     DROPPED = 7
+
+
+def is_comparable(status: Any) -> Any:
+    """Whether the likelihood of such a fit can be compared with others."""
+    return status < int(Status.COLLAPSED)
+
+
+def has_failed(status: Any) -> Any:
+    return status >= int(Status.BOUND_DECREASED)
 
 
 _ADVICE = {

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import jax
 
+from jaxem.trees import ceil_div
+
 
 class _Limits(NamedTuple):
     """Work is rows × bytes of parameters, for one pass of one restart.
@@ -31,8 +33,8 @@ ACCELERATOR = _Limits(state_bytes=192 << 20, sharing=16, turn_work=1 << 34, tail
 def schedule(n_init: int, n_rows: int, params_bytes: int, state_bytes: int) -> tuple[int, tuple[int, ...]]:
     """The size of a group, and the widths of the loops that it goes through in turn."""
     limits = CPU if jax.default_backend() == "cpu" else ACCELERATOR
-    n_groups = -(-n_init // max(limits.state_bytes // state_bytes, 1))
-    group, work = -(-n_init // n_groups), max(n_rows * params_bytes, 1)
+    n_groups = ceil_div(n_init, max(limits.state_bytes // state_bytes, 1))
+    group, work = ceil_div(n_init, n_groups), max(n_rows * params_bytes, 1)
     width = min(group, max(limits.sharing, limits.turn_work // work))
     if width == 1 or (group <= _FEW and work * width < limits.batch_work):
         return group, (1,)

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxem.data.blocks import Blocks
+from jaxem.data.census import Census
 from jaxem.data.rows import Rows
-from jaxem.data.sample import Census
 from jaxem.data.shards import Shards
 from jaxem.engine.model import Params, freeze, init_rows, is_stochastic, thaw
 from jaxem.trees import take

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxem.data import hosts
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards, differentiable
-from jaxem.engine.inputs import accept_params, check_key, check_placement, explain, load
+from jaxem.engine.inputs import accept_params, check_key, check_placement, check_prior, explain, load
 from jaxem.engine.model import Model, Params, Stats, freeze, is_stochastic, thaw
 from jaxem.engine.passes import local_sums, log_prior, maximise
 from jaxem.engine.setup import set_up
@@ -69,6 +69,7 @@ def _run(with_m_step: bool, model: Model, params: Params, key: Any, data: Any, s
     frozen, key = freeze(model), check_key(key, "A stochastic model") if is_stochastic(model) else None
     source, parts, example = load(model, data, sample_weight, check_placement(*where), (frozen, params, key))
     with hosts.together(source.mesh):
+        check_prior(model, example)
         params = accept_params(model, params, example)
     step = _in_memory if isinstance(source, Shards) else _out_of_core
     result, bound = source.release(step(with_m_step, source, frozen, params, key))

@@ -26,6 +26,10 @@ class Bernoulli(Binomial):
 
     params_type: ClassVar[Any] = BernoulliParams
 
+    def __post_init__(self) -> None:
+        if self.trials != 1:
+            raise ValueError("Bernoulli has one trial. For more, use Binomial(trials).")
+
     def log_base(self, x: Table) -> Array:
         return jnp.zeros(len(x), x.dtype)
 

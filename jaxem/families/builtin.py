@@ -13,8 +13,9 @@ from jaxem.data.convert import as_floats
 from jaxem.data.memory import check_fits
 from jaxem.engine.model import Params, Stats
 from jaxem.families.family import Family, Responsibilities, Table
+from jaxem.families.fixed import check_names, held
 from jaxem.families.priors import Weak
-from jaxem.trees import is_traced, working_dtype
+from jaxem.trees import is_traced, take, working_dtype
 
 # One restart holds its parameters about this many times: as statistics, factors, trial points and the best so far.
 _COPIES = 16
@@ -65,8 +66,7 @@ class BuiltIn(Family):
 
     def constrained(self, fixed: tuple[str, ...], prior: Any) -> Self:
         name = type(self).__name__
-        if unknown := set(fixed) - set(self.params_type._fields):
-            raise ValueError(f"fixed may name {self.params_type._fields} of a {name}, but not {sorted(unknown)}.")
+        check_names(fixed, self.params_type._fields, self)
         if prior is not None and self.prior_type is None:
             raise TypeError(f"{name} takes no prior. For one on the weights alone, use jaxem.Prior(components=None).")
         if prior is not None and not isinstance(prior, Weak | self.prior_type):
@@ -75,7 +75,10 @@ class BuiltIn(Family):
         return replace(self, _fixed=fixed, _prior=self._prior or prior)
 
     def hold(self, params: Params, source: Params) -> Params:
-        return params._replace(**{name: getattr(source, name) for name in self._fixed})
+        return held(params, source, self._fixed)
+
+    def take(self, params: Params, index: Any) -> Params:
+        return take(params, index)
 
     def check_size(self, n_components: int, dims: int) -> None:
         shape = max(self.shapes(n_components, dims), key=math.prod)

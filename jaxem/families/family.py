@@ -75,7 +75,7 @@ class Evaluator(NamedTuple):
 class Family(Protocol):
     """A distribution for the components of a `Mixture` or an `HMM`. Its parameters are one pytree for all K.
 
-    Subclass it as a frozen dataclass, and write `init`, `log_prob`, `statistics` and `m_step`. Add `sample` to draw
+    Write a frozen dataclass with `init`, `log_prob`, `statistics` and `m_step`. Add `sample` to draw
     from the mixture, and `chart(params, weights) -> Chart` for acceleration. `ExponentialFamily` needs less, and is
     faster.
     """
@@ -178,7 +178,7 @@ class Family(Protocol):
 
     def take(self, params: Params, index: Any) -> Params:
         """The parameters of these components."""
-        return jax.tree.map(lambda leaf: leaf[index] if leaf.shape[:1] >= index.shape else leaf, params)
+        return jax.tree.map(lambda leaf: leaf[index] if leaf.shape[:1] == index.shape else leaf, params)
 
     def boundary(self, params: Params, rows: PerComponent) -> Params:
         """Which numbers are on the boundary of their range, for components with these numbers of rows."""
@@ -201,11 +201,17 @@ class Family(Protocol):
     def diagnose(self, params: Params, mass: PerComponent, stats: Stats, n_rows: Array) -> Health:
         return health(jnp.zeros((len(mass), 1), bool), mass, n_rows, fewest_rows=0)
 
+    def check_prior(self, dims: int) -> None:
+        """Raises at a prior that is not valid for so many columns."""
+        return
+
     def check_data(self, dataset: Dataset) -> None:
         """Raises at what is wrong with the data as a whole."""
+        return
 
     def check_size(self, n_components: int, dims: int) -> None:
         """Raises if a fit of so many components cannot be held in memory."""
+        return
 
     def check_rows(self, dataset: Dataset) -> None:
         """Raises at a value outside the support. The log density must be NaN there: only then is this called."""

@@ -28,7 +28,7 @@ from jaxem.kernels.linalg import (
     symmetric,
     with_diagonal,
 )
-from jaxem.trees import working_dtype
+from jaxem.trees import ceil_div, working_dtype
 
 # The square of float32's resolution. Any more would widen narrow clusters that lie far apart.
 _LEAST_SHARE = 1e-14
@@ -54,6 +54,10 @@ SMOOTH_SHARE = 1 / 3
 def singular_below(dtype: jnp.dtype) -> float:
     """The eigenvalue of a correlation matrix below which rounding has left few of its digits."""
     return 1e-5 if dtype == jnp.float32 else 1e-10
+
+
+# No sound M step lowers the bound by this much per row, short of the floor.
+LEEWAY = 1e-2
 
 
 class Floor(NamedTuple):
@@ -86,7 +90,7 @@ def measure_grid(sample: Rows, rows: Rows) -> Least:
     def smallest(gaps: Array) -> Array:
         return jnp.where(gaps > 0, gaps, jnp.inf).min(0, initial=jnp.inf)
 
-    ordered = jnp.sort(table(sample.data[:: -(-len(sample) // _GRID_ROWS)]), axis=0, stable=False)
+    ordered = jnp.sort(table(sample.data[:: ceil_div(len(sample), _GRID_ROWS)]), axis=0, stable=False)
     gaps, weights = jnp.diff(ordered, axis=0), jnp.asarray(sample.weights)[:, None]
     observed = jnp.where((weights > 0) & ~jnp.isnan(table(sample.data)), jnp.maximum(weights, 1), 0).sum(0)
     n_gaps = (gaps > 0).sum(0)

@@ -176,9 +176,9 @@ class Gamma(TwoForms):
     def check_values(self, params: GammaParams) -> None:
         check_positive(params, "shapes", "rates")
 
-    def check_data(self, dataset: Dataset) -> None:
+    def check_prior(self, dims: int) -> None:
         if self._prior is not None:
-            self._prior.checked(dataset.dims)
+            self._prior.checked(dims)
 
     def check_rows(self, dataset: Dataset) -> None:
         check_finite(dataset)

@@ -42,8 +42,6 @@ from jaxem.trees import divide_or, is_traced, one_hot, per_row
 
 T = TypeVar("T")
 
-# No sound M step lowers the bound by this much per row, short of the floor.
-_LEEWAY = 1e-2
 # Rounding a mean can cost that much where a standard deviation spans only this many floating-point steps.
 _FEW_STEPS = 16
 # The chart's frame is widened by this share, or rounding noise in a nearly singular direction would drown all else.
@@ -97,6 +95,8 @@ class Gaussian(BuiltIn):
             isinstance(self.reg_covar, numbers.Real) and not 0 <= self.reg_covar < math.inf
         ):
             raise ValueError(f"reg_covar must be None or a number that is zero or more, not {self.reg_covar!r}.")
+        if isinstance(self.grid, list | tuple):
+            object.__setattr__(self, "grid", np.asarray(self.grid, float))
 
     @property
     def structure(self) -> Structure:
@@ -201,9 +201,8 @@ class Gaussian(BuiltIn):
         counts = mass if self._prior is None else mass + 1 + self._prior.extra_scatter(self.structure)[1]
         covariances = self._constrain(stack, counts, params, limits.constant)
         if self.structure.code and self.structure.correlated and self.reg_covar is None:
-            covariances = floor.apply_floor(
-                covariances, limits
-            )  # Shared axes or shapes can make a sound matrix singular.
+            # Shared axes or shapes can make a sound matrix singular.
+            covariances = floor.apply_floor(covariances, limits)
         return GaussianParams(means, covariances)
 
     def rebase(self, mass: PerComponent, stats: GaussianStats, old: GaussianParams, new: GaussianParams) -> Any:
@@ -249,7 +248,7 @@ class Gaussian(BuiltIn):
             # Σ_j (Σ⁻¹_jj Σ_jj − 1) is about one over the smallest eigenvalue of the correlation matrix, or more.
             inflation = jnp.square(whiten * jnp.sqrt(variances)[:, None, :]).sum((1, 2)) - stack.shape[1]
             floored |= inflation.max() * floor.MOST_RIDGE > 0.5
-        return jnp.where(floored, math.inf, _LEEWAY)
+        return jnp.where(floored, math.inf, floor.LEEWAY)
 
     def diagnose(self, params: GaussianParams, mass: PerComponent, stats: GaussianStats, n_rows: Array) -> Health:
         structure, dims = self.structure, params.means.shape[1]
@@ -315,9 +314,13 @@ class Gaussian(BuiltIn):
     def free_numbers(self, params: GaussianParams) -> tuple[int, ...]:
         return int(np.size(params.means)), self.structure.n_parameters(*np.shape(params.means))
 
-    def check_data(self, dataset: Dataset) -> None:
+    def check_prior(self, dims: int) -> None:
         if self._prior is not None:
-            self._prior.checked(self.structure, dataset.dims)
+            self._prior.checked(self.structure, dims)
+
+    def check_data(self, dataset: Dataset) -> None:
+        if self.grid is not None and np.shape(self.grid) not in ((), (dataset.dims,)):
+            raise ValueError(f"grid must have a step for each of {dataset.dims} columns, not {np.shape(self.grid)}.")
         if not is_traced(dataset):
             check_spread(dataset)
         if self.missing:

@@ -124,9 +124,11 @@ class Poisson(TwoForms):
         if np.min(params.rates) < 0:
             raise ValueError("rates must be zero or more.")
 
-    def check_data(self, dataset: Dataset) -> None:
+    def check_prior(self, dims: int) -> None:
         if self._prior is not None:
-            self._prior.checked(dataset.dims)
+            self._prior.checked(dims)
+
+    def check_data(self, dataset: Dataset) -> None:
         check_observed(dataset)
 
     def check_rows(self, dataset: Dataset) -> None:

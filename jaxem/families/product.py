@@ -14,7 +14,9 @@ from jaxtyping import Array, Float, Int
 from jaxem.data.dataset import Dataset
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Health
+from jaxem.families.adopted import as_family
 from jaxem.families.family import ByComponent, Evaluated, Evaluator, Family, PerComponent, Responsibilities, Table
+from jaxem.families.fixed import check_names
 from jaxem.families.priors import Weak
 from jaxem.trees import divide_or
 
@@ -157,16 +159,17 @@ class Product(Family):
 
     def constrained(self, fixed: tuple[str, ...], prior: Any) -> "Product":
         names = [getattr(getattr(family, "params_type", None), "_fields", ()) for family in self.families]
-        if unknown := set(fixed).difference(*names):
-            raise ValueError(
-                f"fixed may name {sorted(set().union(*names))} of this Product, but not {sorted(unknown)}."
-            )
+        check_names(fixed, sorted(set().union(*names)), self)
         if prior is None or isinstance(prior, Weak):
             prior = [prior if getattr(family, "prior_type", None) else None for family in self.families]
         if not isinstance(prior, tuple | list) or len(prior) != len(self.families):
             raise TypeError(f"The prior of this Product is a tuple of {len(self.families)} priors, not {prior!r}.")
         own = [tuple(name for name in fixed if name in fields) for fields in names]
-        return replace(self, families=self._each("constrained", own, prior))
+        product = replace(self, families=tuple(map(as_family, self.families)))
+        return replace(self, families=product._each("constrained", own, prior))
+
+    def check_prior(self, dims: int) -> None:
+        self._each("check_prior", map(len, self.columns))
 
     def check_data(self, dataset: Dataset) -> None:
         self._check_width(dataset.dims)

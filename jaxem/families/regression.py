@@ -172,7 +172,7 @@ class LinearRegression(BuiltIn):
         return Chart(to_free, from_free)
 
     def leeway(self, params: LinearRegressionParams, weights: PerComponent) -> Array:
-        return jnp.where((params.variances < 16 * self._least(params)).any(), math.inf, 1e-2)
+        return jnp.where((params.variances < 16 * self._least(params)).any(), math.inf, floor.LEEWAY)
 
     def diagnose(self, params: LinearRegressionParams, mass: PerComponent, stats: Any, n_rows: Array) -> Health:
         free, at_floor = "variances" not in self._fixed, params.variances < 2 * self._least(params)

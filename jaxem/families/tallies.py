@@ -136,10 +136,12 @@ class Tallies(TwoForms):
         if probabilities.min() < 0 or probabilities.max() > 1:
             raise ValueError("probabilities must be from 0 to 1.")
 
-    def check_data(self, dataset: Dataset) -> None:
-        slots = self.slots(dataset.dims)
+    def check_prior(self, dims: int) -> None:
         if self._prior is not None:
-            self.concentration().checked(slots.shape)
+            self.concentration().checked(self.slots(dims).shape)
+
+    def check_data(self, dataset: Dataset) -> None:
+        self.slots(dataset.dims)  # It refuses another number of columns.
         check_observed(dataset)
 
     def _by_feature(self, params: Params) -> tuple[Array, np.ndarray]:

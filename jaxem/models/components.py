@@ -14,8 +14,10 @@ from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset, table_of
 from jaxem.data.rows import Rows
 from jaxem.engine.model import INIT_ROWS, Chart, Health, Params, Stats
+from jaxem.families.adopted import as_family
 from jaxem.families.builtin import BuiltIn
 from jaxem.families.family import Family, PerComponent
+from jaxem.families.fixed import as_names, held, refuse_own_start
 from jaxem.families.priors import Dirichlet, Prior
 from jaxem.families.tallies import check_sums
 from jaxem.kernels.special import safe_log
@@ -88,7 +90,7 @@ class Components(ABC):
             raise TypeError(f'family must be an object such as jaxem.Gaussian("full"), not {self.family!r}.')
         if isinstance(self.prior, str | bool):
             raise TypeError(f"prior must be a jaxem.Prior, such as jaxem.Prior() for a weak one, not {self.prior!r}.")
-        object.__setattr__(self, "fixed", (self.fixed,) if isinstance(self.fixed, str) else tuple(self.fixed))
+        object.__setattr__(self, "fixed", as_names(self.fixed))
 
     @property
     def init_rows(self) -> int:
@@ -96,8 +98,8 @@ class Components(ABC):
 
     def hold(self, params: Any, source: Any) -> Any:
         """`params`, with the fixed fields of `source`."""
-        held = {name: getattr(source, name) for name in self.fixed if name in self._own_fields}
-        return params._replace(components=self._family.hold(params.components, source.components), **held)
+        params = held(params, source, set(self.fixed) & set(self._own_fields))
+        return params._replace(components=self._family.hold(params.components, source.components))
 
     def loosen(self, params: Any) -> Any:
         return params._replace(components=self._family.loosen(params.components))
@@ -143,8 +145,7 @@ class Components(ABC):
         return mass / mass.sum(), self._family.start(x, weights, labels, self.size)
 
     def _partition(self, key: Array, x: Array, weights: Array, index: Array | int) -> Array:
-        if self.fixed:
-            raise ValueError(f"fixed={self.fixed} keeps values from the start, so fit needs init.")
+        refuse_own_start(self.fixed)
         z, own_scales = self._family.embed(x, weights)
         labels = partition(key, z, weights, self.size, index, own_scales, self._active)
         labels = self._family.repartition(key, x, weights, labels, self.size, index)
@@ -163,8 +164,6 @@ class Components(ABC):
     @property
     def _family(self) -> Family:
         """The family, told of its share of `fixed` and `prior`."""
-        if Family not in type(self.family).__mro__:
-            raise TypeError(f"family must subclass jaxem.Family, which {type(self.family).__name__} does not.")
         if not isinstance(self.prior, Prior | None):
             raise TypeError(f"prior must be a jaxem.Prior(weights, components), not a {type(self.prior).__name__}.")
         if not isinstance(self._weights_prior, Dirichlet | None):
@@ -172,7 +171,7 @@ class Components(ABC):
                 f"Prior.weights must be a Dirichlet or None, not {self._weights_prior!r}. Did you mean components=?"
             )
         fixed = tuple(name for name in self.fixed if name not in self._own_fields)
-        return self.family.constrained(fixed, self.prior and self.prior.components)
+        return as_family(self.family).constrained(fixed, self.prior and self.prior.components)
 
     @property
     def _weights_prior(self) -> Dirichlet | None:

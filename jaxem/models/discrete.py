@@ -84,7 +84,7 @@ class DiscreteLatent(FiniteLatent):
         return jax.tree.map(lambda slope: jnp.square(slope).mean(0), slopes)
 
     def chart(self, params: Params) -> Chart:
-        return Chart.through(params, lambda free: free, lambda free: free)
+        return Chart.identity(params)
 
     def scores(self, params: Params, rows: Rows, reduce: Callable[[Logits], T]) -> T:
         return rows.map(lambda chunk: reduce(self._logits(params, chunk)), sum(rows.guess_cost(params)))

@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset, Labelled
 from jaxem.data.rows import Rows
-from jaxem.engine.inputs import check_count, read
+from jaxem.engine.inputs import as_rows, check_count
 from jaxem.engine.model import Chart, Health
+from jaxem.families.fixed import as_names, check_names, held, refuse_own_start
 from jaxem.families.low_rank import LowRankGaussian, LowRankParams
 from jaxem.kernels.xla.layout import ROWS_FIRST
 from jaxem.models.components import averaging_one
@@ -56,9 +57,8 @@ class FactorAnalysis:
     _grid: Array | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "fixed", (self.fixed,) if isinstance(self.fixed, str) else tuple(self.fixed))
-        if unknown := set(self.fixed) - set(FactorAnalysisParams._fields):
-            raise ValueError(f"fixed may name {FactorAnalysisParams._fields}, but not {sorted(unknown)}.")
+        object.__setattr__(self, "fixed", as_names(self.fixed))
+        check_names(self.fixed, FactorAnalysisParams._fields, self)
         LowRankGaussian(self.n_factors, noise=self.noise)
 
     def transform(self, params: FactorAnalysisParams, data: Any, *, out: Any = None) -> Float[Array, "rows factors"]:
@@ -81,13 +81,12 @@ class FactorAnalysis:
         return self._family.n_parameters(_stacked(params))
 
     def init(self, key: Array, data: Any, sample_weight: Array) -> FactorAnalysisParams:
-        if self.fixed:
-            raise ValueError(f"fixed={self.fixed} keeps values from the start, so fit needs init.")
+        refuse_own_start(self.fixed)
         x = ROWS_FIRST.read(jnp.asarray(data), working_dtype())
         return _single(self._family.start(x, averaging_one(sample_weight), jnp.zeros(len(x), int), 1, key))
 
     def e_step(self, params: FactorAnalysisParams, data: Any, sample_weight: Array) -> tuple[MixtureStats, Array]:
-        return self.sweep(params, Rows(*jax.tree.map(jnp.asarray, read(self, data, sample_weight)[:2])))
+        return self.sweep(params, as_rows(self, data, sample_weight))
 
     def m_step(self, params: FactorAnalysisParams, stats: MixtureStats) -> FactorAnalysisParams:
         return _single(self._family.m_step(_stacked(params), *stats))
@@ -110,7 +109,7 @@ class FactorAnalysis:
         return MixtureStats(mass, stats), bound
 
     def hold(self, params: FactorAnalysisParams, source: FactorAnalysisParams) -> FactorAnalysisParams:
-        return params._replace(**{name: getattr(source, name) for name in self.fixed})
+        return held(params, source, self.fixed)
 
     def admit(self, params: FactorAnalysisParams) -> FactorAnalysisParams:
         return _single(self._family.admit(_stacked(params), jnp.ones(1)))

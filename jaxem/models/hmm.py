@@ -212,10 +212,10 @@ class HMM(Components):
     def leeway(self, params: HMMParams) -> Array | float:
         return self._family.leeway(params.components, self._shares(params))
 
-    def check_data(self, dataset: Dataset) -> None:
+    def check_prior(self, dims: int) -> None:
         if self._weights_prior is not None:
             self._weights_prior.checked((self.n_states, self.n_states))
-        super().check_data(dataset)
+        self._family.check_prior(dims)
 
     def _check_distinct(self, table: Dataset) -> None:
         """States can differ in what follows them, so there may be more of them than of distinct values."""

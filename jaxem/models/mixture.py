@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxem.data.dataset import Dataset, Labelled, table_of
 from jaxem.data.rows import Rows
-from jaxem.engine.inputs import check_count, read
+from jaxem.engine.inputs import as_rows, check_count, read
 from jaxem.engine.model import Chart, Params, Stats, freeze, thaw
 from jaxem.families import conditioning
 from jaxem.families.family import EMPTY_ROWS, Family, say
@@ -119,7 +119,7 @@ class Mixture(Components, FiniteLatent):
         return self.nth_init(key, read(self, data).data, sample_weight, 0)
 
     def e_step(self, params: MixtureParams, data: Any, sample_weight: Array) -> tuple[MixtureStats, Array]:
-        return self.sweep(params, Rows(*jax.tree.map(jnp.asarray, read(self, data, sample_weight)[:2])))
+        return self.sweep(params, as_rows(self, data, sample_weight))
 
     def m_step(self, params: MixtureParams, stats: MixtureStats) -> MixtureParams:
         mass = without_traces(stats.mass)
@@ -185,10 +185,10 @@ class Mixture(Components, FiniteLatent):
     def leeway(self, params: MixtureParams) -> Array | float:
         return self._family.leeway(params.components, params.weights)
 
-    def check_data(self, dataset: Dataset) -> None:
+    def check_prior(self, dims: int) -> None:
         if self._weights_prior is not None:
             self._weights_prior.checked((self.n_components,))
-        super().check_data(dataset)
+        self._family.check_prior(dims)
 
     def check_rows(self, dataset: Dataset) -> None:
         known.check(dataset, self.n_components)

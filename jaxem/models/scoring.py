@@ -11,11 +11,11 @@ from jaxtyping import Array, Bool
 from jaxem.data.blocks import on_devices, one_behind, pack
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset
-from jaxem.data.memory import make_room_to_compile
 from jaxem.data.placement import Placement, place
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards, differentiable
 from jaxem.engine.inputs import accept_params, batches_of, explain, read, streams
+from jaxem.engine.mappings import make_room_to_compile
 from jaxem.engine.model import Params, freeze, thaw
 from jaxem.trees import is_traced
 

@@ -19,12 +19,13 @@ from jaxtyping import Array, Float
 from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset
 from jaxem.data.rows import Rows
-from jaxem.engine.inputs import read
+from jaxem.engine.inputs import as_rows
 from jaxem.engine.model import Chart
 from jaxem.families import floor
 from jaxem.families.builtin import check_positive
 from jaxem.families.columns import ColumnSums
 from jaxem.families.family import PerComponent, say
+from jaxem.families.fixed import check_names, held, refuse_own_start
 from jaxem.families.gaussian import Gaussian, GaussianParams
 from jaxem.families.priors import NormalInverseWishart
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, product, symmetric, times, with_diagonal
@@ -101,8 +102,7 @@ class VariationalMixture(FiniteLatent):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fixed", Mixture(self.family, self.n_components, fixed=self.fixed).fixed)
-        if unknown := set(self.fixed) - set(VariationalParams._fields):
-            raise ValueError(f"fixed may name {VariationalParams._fields}, but not {sorted(unknown)}.")
+        check_names(self.fixed, VariationalParams._fields, self)
         if self.weights not in _WEIGHTS:
             raise ValueError(f"weights must be one of {_WEIGHTS}, not {self.weights!r}.")
         if isinstance(self.concentration, numbers.Real) and not 0 < self.concentration < math.inf:
@@ -130,7 +130,7 @@ class VariationalMixture(FiniteLatent):
         return self.nth_init(key, data, sample_weight, 0)
 
     def e_step(self, params: VariationalParams, data: Any, sample_weight: Array) -> tuple[MixtureStats, Array]:
-        return self.sweep(params, Rows(*jax.tree.map(jnp.asarray, read(self, data, sample_weight)[:2])))
+        return self.sweep(params, as_rows(self, data, sample_weight))
 
     def m_step(self, params: VariationalParams, stats: MixtureStats) -> VariationalParams:
         return self.hold(self.from_statistics(params.means, stats), params)
@@ -186,8 +186,7 @@ class VariationalMixture(FiniteLatent):
         return replace(self, prior=prior, _prepared=(self._plain.prepare(sample, found[0]), weight))
 
     def nth_init(self, key: Array, data: Any, sample_weight: Array, index: Array | int) -> VariationalParams:
-        if self.fixed:
-            raise ValueError(f"fixed={self.fixed} keeps values from the start, so fit needs init.")
+        refuse_own_start(self.fixed)
         weights, normal = self._plain.nth_init(key, data, sample_weight, index)
         # The stick-breaking prior favours the first components, and EM cannot reorder them.
         order = jnp.arange(self.n_components) if self._plain._classes else jnp.argsort(-weights)
@@ -214,13 +213,12 @@ class VariationalMixture(FiniteLatent):
         prior_root, prior_df = factor(self._copies * self._scale)[0], self._copies * prior.df
         log_ratios = jnp.log(jnp.sqrt(self._df(params))[:, None] * diagonal(root) / diagonal(prior_root))
         shapes = gamma_divergence(_halves(self._df(params), dims), _halves(prior_df, dims))
-        on_precisions = (shapes + prior_df * (log_ratios - 0.5)).sum() + jnp.square(
-            product(whiten, prior_root)
-        ).sum() / 2
+        traces = jnp.square(product(whiten, prior_root)).sum()
+        on_precisions = (shapes + prior_df * (log_ratios - 0.5)).sum() + traces / 2
         return -(on_weights + on_means + on_precisions)
 
     def hold(self, params: VariationalParams, source: VariationalParams) -> VariationalParams:
-        return params._replace(**{name: getattr(source, name) for name in self.fixed})
+        return held(params, source, self.fixed)
 
     def rebase(self, stats: MixtureStats, old: VariationalParams, new: VariationalParams) -> MixtureStats:
         return MixtureStats(stats.mass, self._normal.rebase(*stats, old.normal, new.normal))
@@ -250,8 +248,10 @@ class VariationalMixture(FiniteLatent):
     def leeway(self, params: VariationalParams) -> Array | float:
         return self._normal.leeway(params.normal, params.weights)
 
+    def check_prior(self, dims: int) -> None:
+        self.prior.checked(self.family.structure._replace(correlated=True), dims)
+
     def check_data(self, dataset: Dataset) -> None:
-        self.prior.checked(self.family.structure._replace(correlated=True), dataset.dims)
         self.family.check_size(self.n_components, dataset.dims)
         self.family.check_data(dataset.bare())
 

@@ -19,7 +19,7 @@ from jaxem.data.convert import as_arrays
 from jaxem.data.dataset import Dataset, rounded_up
 from jaxem.engine.fit import Starts, fit
 from jaxem.engine.online import OnlineEM
-from jaxem.engine.result import FitResult, Status
+from jaxem.engine.result import FitResult, Status, has_failed
 from jaxem.engine.stopping import Change
 from jaxem.families.gaussian import Gaussian
 from jaxem.kernels.linalg import diagonal, with_diagonal
@@ -125,6 +125,7 @@ class Estimator(BaseEstimator, ABC):
                 em.update(state._replace(**dict(zip(state._fields[1:-1], typed, strict=True))), dataset)
             )
         self._store(state.params)
+        self._saw_nan = getattr(self, "_saw_nan", False) or self._family(X).missing
         self.n_samples_seen_, self.n_iter_ = seen + weight, self.n_iter_ + 1
         self.lower_bound_ = float(state.bound) * (seen + weight) / self._bound_unit(seen + weight)
         return self
@@ -187,7 +188,7 @@ class Estimator(BaseEstimator, ABC):
         else:
             options["key"] = jax.random.key(rng.randint(2**31))
         result = jax.device_get(fit(model, dataset, **options))
-        if result.status >= Status.BOUND_DECREASED:
+        if has_failed(result.status):
             raise ValueError(
                 "Fitting the mixture model failed because some components have ill-defined empirical covariance. "
                 f"Leave reg_covar as None, or decrease the number of components. {result.message}"
@@ -253,7 +254,7 @@ class Estimator(BaseEstimator, ABC):
         with jax.enable_x64(np.asarray(params[0]).dtype == np.float64):
             self._store(jax.device_get(model.check_params(params)))
         self.n_features_in_, self.converged_, self.n_iter_ = self.means_.shape[1], True, 0
-        self.lower_bound_, self.lower_bounds_ = np.nan, []
+        self.lower_bound_, self.lower_bounds_, self._saw_nan = np.nan, [], model.family.missing
         return self
 
     def _store_normal(self, means: Any, covariances: Any) -> None:

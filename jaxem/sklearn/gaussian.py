@@ -49,8 +49,8 @@ class GaussianMixture(Estimator, mixture.GaussianMixture):
     @classmethod
     def from_jaxem(cls, model: Mixture, params: MixtureParams) -> Self:
         """A fitted estimator from a mixture of Gaussians."""
-        if not isinstance(model, Mixture) or not isinstance(model.family, Gaussian):
-            raise TypeError(f"This needs a Mixture of Gaussians, not {model!r}.")
+        if not isinstance(model, Mixture) or not isinstance(model.family, Gaussian) or model.family.structure.code:
+            raise TypeError(f"This needs a Mixture of Gaussians that are full, tied, diag or spherical, not {model!r}.")
         estimator = cls(
             model.n_components, covariance_type=model.family.structure.name, reg_covar=model.family.reg_covar
         )

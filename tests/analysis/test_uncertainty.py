@@ -109,3 +109,20 @@ def test_the_likelihood_ratio_test_has_its_level_and_finds_a_second_component():
     assert p_value(rng.poisson(np.repeat([3, 8], 50)), 0) == 0.05
     under_null = np.array([p_value(rng.poisson(5, 100), seed) for seed in range(100)])
     assert 0.1 < np.mean(under_null <= 0.2) < 0.32
+
+
+def test_components_that_coincide_have_no_known_weights():
+    counts, model = np.random.default_rng(0).binomial(10, 0.3, 300), jaxem.Mixture(jaxem.Poisson(), 2)
+    params = jaxem.MixtureParams([0.5, 0.5], jaxem.PoissonParams(counts.mean() + np.array([[-1e-3], [1e-3]])))
+    assert (jaxem.standard_errors(model, params, counts).weights > 10).all()
+
+
+@pytest.mark.parametrize("option", [{"progress": True}, {"checkpoint": "fit.npz"}])
+def test_batches_of_fits_refuse_what_they_cannot_do(option):
+    for call in (
+        lambda: jaxem.bootstrap(MODEL, TRUTH, draw(0), key=KEY, **option),
+        lambda: jaxem.likelihood_ratio_test(MODEL, mixture("diag", 3), draw(0), key=KEY, **option),
+        lambda: jaxem.fit_many(MODEL, [draw(0)], key=KEY, **option),
+    ):
+        with pytest.raises(TypeError, match=f"takes no {next(iter(option))}"):
+            call()

@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxem
+from jaxem.data.census import census
 from jaxem.data.convert import as_arrays, narrowed
 from jaxem.data.placement import Placement, place
 from jaxem.data.rows import Rows
-from jaxem.data.sample import census, draw
+from jaxem.data.sample import draw
 from tests.support import KEY, TEXTBOOK, assert_close, assert_same_bits, blobs, mixture, start_near
 
 

@@ -260,3 +260,24 @@ def test_redundant_predictors_change_no_regression(fixed):
             result = jaxem.fit(model, (X, y), init=start)
             assert result.converged and result.log_likelihood == pytest.approx(best, abs=0.01)
             assert np.abs(result.params.components.coefficients).max() < 10 * np.abs(slopes).max()
+
+
+def test_arguments_that_would_give_a_wrong_step_are_refused():
+    with pytest.raises(ValueError, match="Binomial"):
+        jaxem.Bernoulli(trials=3)
+    with pytest.raises(ValueError, match="grid"):
+        jaxem.fit(jaxem.Mixture(jaxem.Gaussian(grid=[1, 1]), 1), [1.0, 2.0], key=KEY)
+    model = jaxem.Mixture(jaxem.Poisson(), 1, prior=jaxem.Prior(jaxem.Dirichlet(0.5)))
+    start = jaxem.MixtureParams([1.0], jaxem.PoissonParams([[1.0]]))
+    for call in (lambda: jaxem.em_step(model, start, [1, 2]), lambda: jaxem.OnlineEM(model).init(start, [1, 2])):
+        with pytest.raises(ValueError, match="concentration"):
+            call()
+
+
+def test_a_given_grid_sets_the_floor():
+    start = jaxem.MixtureParams([0.5, 0.5], jaxem.GaussianParams([[0.0], [100.0]], [[1.0], [1.0]]))
+    fine, coarse = (
+        jaxem.em_step(jaxem.Mixture(jaxem.Gaussian("diag", grid=[step]), 2), start, [0, 0, 99, 101])[0]
+        for step in (0.5, 1)
+    )
+    assert_close(coarse.components.covariances, fine.components.covariances * A([[4], [1]]), 1e-6)

@@ -78,3 +78,31 @@ def test_rounding_in_large_counts_is_not_blamed_on_the_m_step():
     for rate in (300, 3000, 20_000):
         counts = np.random.default_rng(0).poisson(rate + 3 * rate**0.5 * (np.arange(200) % 2)[:, None], (200, 2))
         assert (jaxem.fit(jaxem.Mixture(Poisson(), 2), counts, key=KEY).restarts.status == jaxem.Status.CONVERGED).all()
+
+
+@dataclass(frozen=True)
+class Shifts:
+    """It inherits nothing, and its components share a parameter that is longer than K."""
+
+    def init(self, x, resp):
+        return self.m_step((None, jnp.arange(1.0, 4.0)), resp.sum(0), self.statistics(None, x, resp))
+
+    def log_prob(self, params, x):
+        return jax.scipy.stats.norm.logpdf(x[:, None], *params).sum(2)
+
+    def statistics(self, params, x, resp):
+        return resp.T @ x
+
+    def m_step(self, params, mass, stats):
+        return stats / mass[:, None], params[1]
+
+
+def test_a_family_needs_no_base_class_and_keeps_its_shared_parameters():
+    labels = np.arange(200) % 2
+    data, model = np.random.default_rng(0).normal(20 * labels[:, None], [1, 2, 3]), jaxem.Mixture(Shifts(), 2)
+    params = jaxem.fit(model, data, key=KEY, n_init=1).params
+    assert_close(np.sort(params.components[0], 0), np.stack([data[labels == k].mean(0) for k in (0, 1)]), 1e-4)
+    resampled = jaxem.bootstrap(model, params, data, key=jax.random.key(0, impl="rbg"), n_resamples=2)
+    assert resampled.params.components[1].tolist() == [[1, 2, 3]] * 2
+    with pytest.raises(TypeError, match="lacks"):
+        jaxem.fit(jaxem.Mixture(object(), 2), data, key=KEY)

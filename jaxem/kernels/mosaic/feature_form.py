@@ -10,9 +10,10 @@ from jaxem.kernels.forms import Moments, Polynomial
 from jaxem.kernels.mosaic import tiles
 from jaxem.kernels.mosaic.features import GAIN, coefficients, feature_tile, first_and_second
 from jaxem.kernels.mosaic.formats import Format, in_range
-from jaxem.kernels.mosaic.plans import ROWS_AT_ONCE, TILE, TILES_AT_ONCE, FeaturePlan, ceil_div, feature_plan, pad
+from jaxem.kernels.mosaic.plans import ROWS_AT_ONCE, TILE, TILES_AT_ONCE, FeaturePlan, feature_plan, pad
 from jaxem.kernels.mosaic.sweeps import Projection, Sum, Summand, project_rows, sum_over_rows, tile_rows
 from jaxem.kernels.mosaic.tiles import Ref, Rows, plgpu
+from jaxem.trees import ceil_div
 
 # The maximum of a segment whose components are all absent. Subtracting their own -inf would give NaN.
 _LOWEST = float(jnp.finfo(jnp.float32).min)

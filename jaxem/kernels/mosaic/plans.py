@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxem.kernels.forms import Centred, Polynomial
+from jaxem.trees import ceil_div
 
 # One wgmma multiplies 64 rows, and 64 float32 columns of them take 32 of a thread's 255 registers.
 TILE = 64
@@ -22,10 +23,6 @@ _FLOAT_BYTES = 4
 
 Kind = Literal["linear", "diagonal", "full"]
 Index = TypeVar("Index", int, Array)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _power_of_two(size: int, least: int = SLICE, most: int = TILE) -> int:

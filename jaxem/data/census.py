@@ -1,0 +1,94 @@
+"""Weighs and counts all the rows."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxem.data import hosts
+from jaxem.data.checks import WEIGHT_RANGE, check_total_weight, check_weights
+from jaxem.data.dataset import named
+from jaxem.data.rows import Rows
+from jaxem.data.stream import Batches
+from jaxem.trees import working_dtype
+
+# Weights are scanned in long chunks, since each chunk is searched once for every row of the sample.
+_WEIGHTS_PER_CHUNK = 1 << 18
+# Weights stand for at most this many rows, which float32 can hold.
+_MOST_ROWS = 1e30
+
+
+class Census(NamedTuple):
+    """The total weight, the most rows that it could stand for, and whether the weights can be used.
+
+    For inference a weight counts as that many rows, once it is multiplied by `scale`. That is one, unless the weights
+    average less.
+    """
+
+    weight: Float[Array, ""]
+    rows: Float[Array, ""]
+    valid: Bool[Array, ""]
+    scale: Float[Array, ""]
+
+
+def census(rows: Rows, n_rows: int) -> Census:
+    if rows.weights is None:
+        total = jnp.asarray(n_rows, working_dtype())
+        return Census(total, total, jnp.asarray(True), jnp.ones_like(total))
+    weight, used = rows.add_shards(weigh(rows))
+    # A weight above one counts as repeated rows. A row of less weight is still a row.
+    lightest = weights_alone(rows).fold(
+        lambda low, _, w: jnp.minimum(low, jnp.where(w > 0, w, 1).min()), jnp.ones_like(weight), 4
+    )
+    most_rows = jnp.minimum(weight / rows.join_shards(lightest[None]).min(), _MOST_ROWS)
+    return Census(
+        weight,
+        most_rows,
+        (weight / used >= 1 / WEIGHT_RANGE) & (weight / used <= WEIGHT_RANGE),
+        jnp.maximum(used / weight, 1),
+    )
+
+
+def weigh(rows: Rows) -> tuple[Array, Array]:
+    """This device's total weight, which a bad weight makes NaN, and its number of rows with weight."""
+    weight, used = weights_alone(rows).sum(lambda _, w: (w.sum(), (w > 0).sum(dtype=w.dtype)), 4)
+    assert rows.weights is not None
+    return jnp.where(rows.weights.min() < 0, jnp.nan, weight), used
+
+
+def weights_alone(rows: Rows) -> Rows:
+    return Rows(rows.weights, rows.weights, rows.count, rows.axes, _WEIGHTS_PER_CHUNK)
+
+
+class Counts(NamedTuple):
+    """For each process: its rows, their total weight, how many have weight, and the least weight up to one."""
+
+    rows: np.ndarray
+    weight: np.ndarray
+    used: np.ndarray
+    lightest: np.ndarray
+
+    def census(self) -> Census:
+        weight, dtype = self.weight.sum(), working_dtype()
+        scale = np.asarray(max(self.used.sum() / weight, 1), dtype)
+        most_rows = min(weight / self.lightest.min(), _MOST_ROWS)
+        return Census(*jax.device_put((np.asarray(weight, dtype), np.asarray(most_rows, dtype), np.True_, scale)))
+
+
+def count_batches(batches: Batches, mesh: Any) -> Counts:
+    """`census` for rows that are out of core."""
+    weight, used, lightest = float(batches.n_rows or 0), batches.n_rows or 0, 1.0
+    with hosts.together(mesh):
+        if batches.weighted or batches.n_rows is None:
+            weight, used = 0.0, 0
+            for batch in batches:
+                weights = np.asarray(batch.weighted().weights)
+                with named(batch.name):
+                    check_weights(weights, allow_all_zero=True, first_row=batch.first_row)
+                weight, used = weight + weights.sum(dtype=np.float64), used + int(np.count_nonzero(weights))
+                lightest = min(lightest, float(weights.min(where=weights > 0, initial=1)))
+    counts = Counts(*hosts.gather(mesh, (batches.n_rows, weight, used, lightest)))
+    check_total_weight(counts.weight.sum(), counts.used.sum())
+    return counts
