@@ -14,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
+import jaxem
 from jaxem.sklearn import BayesianGaussianMixture, GaussianMixture
 from tests.support import blobs, compilations, python
 

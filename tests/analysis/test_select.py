@@ -14,7 +14,7 @@ MODELS = [mixture("full", k) for k in range(1, 7)]
 
 
 def test_the_narrow_column_decides_and_one_compilation_serves_every_size():
-    jaxem.select(MODELS[-1:], X, key=KEY)
+    jaxem.select([MODELS[0], MODELS[-1]], X, key=KEY)
     with compilations() as seen:
         selection = jaxem.select(MODELS, X, key=KEY)
     assert not seen and selection.model is MODELS[1]

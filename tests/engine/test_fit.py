@@ -89,7 +89,8 @@ def test_init_may_be_a_function_of_a_key():
 
     result = jaxem.fit(MODEL, X, key=KEY, init=init, n_init=8)
     assert len(np.unique(result.restarts.n_iter)) > 1
-    assert result.log_likelihood == pytest.approx(float(jaxem.fit(MODEL, X, key=KEY).log_likelihood), abs=0.01)
+    each = [float(jaxem.fit(MODEL, X, init=init(jax.random.fold_in(KEY, i))).log_likelihood) for i in range(8)]
+    assert result.log_likelihood == pytest.approx(max(each), abs=0.01)
 
 
 def test_steps_agree_with_the_model_and_with_fit():

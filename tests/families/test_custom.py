@@ -102,7 +102,7 @@ def test_a_family_needs_no_base_class_and_keeps_its_shared_parameters():
     data, model = np.random.default_rng(0).normal(20 * labels[:, None], [1, 2, 3]), jaxem.Mixture(Shifts(), 2)
     params = jaxem.fit(model, data, key=KEY, n_init=1).params
     assert_close(np.sort(params.components[0], 0), np.stack([data[labels == k].mean(0) for k in (0, 1)]), 1e-4)
-    resampled = jaxem.bootstrap(model, params, data, key=jax.random.key(0, impl="rbg"), n_resamples=2)
+    resampled = jaxem.bootstrap(model, params, data, key=KEY, n_resamples=2)
     assert resampled.params.components[1].tolist() == [[1, 2, 3]] * 2
     with pytest.raises(TypeError, match="lacks"):
         jaxem.fit(jaxem.Mixture(object(), 2), data, key=KEY)
