@@ -31,7 +31,7 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize("case", ["arrays", "resumed", "streams", "mixed"])
 def test_all_processes_get_the_fit_of_all_rows(outcomes, case):
-    alone = jaxem.fit(mixture("diag"), blobs(1001)[0], key=KEY)
+    alone = jaxem.fit(mixture("diag"), blobs(1001)[0], key=KEY, tol=1e-9)
     assert outcomes[0][case] == outcomes[1][case]
     expected = jax.tree.leaves((ordered(alone.params), alone.log_likelihood))
     assert_close([np.array(leaf) for leaf in outcomes[0][case]], expected, 1e-4)

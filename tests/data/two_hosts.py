@@ -24,9 +24,9 @@ mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("rows", "restarts")
 spoilt = np.where((np.arange(len(mine)) == 7)[:, None] & (PROCESS == 1), np.nan, mine)
 
 
-def outcome(data, key=KEY, **options):
+def outcome(data, key=KEY, tol=1e-9, **options):
     try:
-        result = jaxem.fit(mixture("diag"), data, key=key, mesh=mesh, **options)
+        result = jaxem.fit(mixture("diag"), data, key=key, tol=tol, mesh=mesh, **options)
     except ValueError as error:
         return str(error)
     return [leaf.tolist() for leaf in jax.tree.leaves((ordered(result.params), result.log_likelihood))]
