@@ -40,7 +40,7 @@ def run(name: str, rows: int) -> None:
         best(lambda: peer.set_params(max_iter=0).fit(X), 1),
     )
     theirs = best(lambda: peer.set_params(tol=1e-6, max_iter=1000).fit(X), 1)
-    gain = f"log-likelihood per row {float(result.log_likelihood) / rows - peer.score(X):+.1e}"
+    gain = f"log-likelihood per row {float(result.log_likelihood) / rows - peer.score(X.astype(float)):+.1e}"
     report("fit, with compilation", first, theirs, gain)
     report("fit", best(lambda: jaxem.fit(model, X, key=key, n_init=_RESTARTS), 1), theirs)
     for ours, same in (("log_prob", "score_samples"), ("predict", "predict"), ("posterior", "predict_proba")):
