@@ -80,7 +80,7 @@ class Incomplete:
     def _sized(self, function: Callable[[Array, Array, Array], Any]) -> Any:
         """`function` of `_conditional`, with the fewest slots that hold the gaps of every row."""
         dims = len(self._missing)
-        sizes = [dims] if dims <= _FEW_DIMS else sorted({dims // 10 + 1, dims // 4 + 1, dims})
+        sizes = [dims] if dims <= _FEW_DIMS else sorted({dims // 10 + 1, dims // 4 + 1, dims // 2 + 1, dims})
         counts = self._missing.sum(0)
         index = (jnp.where(counts == dims, 0, counts).max() > jnp.array(sizes[:-1], int)).sum()
         return lax.switch(index, [lambda size=size: function(*self._conditional(size)) for size in sizes])
