@@ -49,15 +49,13 @@ MOST_RIDGE = 1e-2
 CLIPPED = 3.0
 # From this share of the step squared on, a normal density adds up over the grid to within 0.3% of one.
 SMOOTH_SHARE = 1 / 3
+# No sound M step lowers the bound by this much per row, short of the floor.
+LEEWAY = 1e-2
 
 
 def singular_below(dtype: jnp.dtype) -> float:
     """The eigenvalue of a correlation matrix below which rounding has left few of its digits."""
     return 1e-5 if dtype == jnp.float32 else 1e-10
-
-
-# No sound M step lowers the bound by this much per row, short of the floor.
-LEEWAY = 1e-2
 
 
 class Floor(NamedTuple):

@@ -234,14 +234,14 @@ def _sample(frozen: Any, params: MixtureParams, key: Array, n: int) -> tuple[Any
 
 
 def _expected(model: Mixture, params: MixtureParams, rows: Rows, keep_seen: bool = False) -> tuple[Array, Array]:
-    evaluator = model.family.evaluator(params.components)
+    evaluator = model._family.evaluator(params.components)
 
     def expected(chunk: Any) -> tuple[Array, Array]:
         x, logits = (
             ROWS_FIRST.read(table_of(chunk), working_dtype()),
             evaluator.log_joint(safe_log(params.weights), chunk)[0],
         )
-        values = model.family.expected(params.components, x, jax.nn.softmax(logits, axis=0))
+        values = model._family.expected(params.components, x, jax.nn.softmax(logits, axis=0))
         return jnp.where(keep_seen & ~jnp.isnan(x), x, values), jnp.isfinite(logits.max(0))
 
     return rows.map(expected, 2 * evaluator.row_bytes)
