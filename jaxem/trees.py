@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool
@@ -23,7 +24,7 @@ class Static:
 
 def working_dtype() -> jnp.dtype:
     """float64 where the user has enabled it, and otherwise float32."""
-    return jnp.result_type(float)
+    return jax.dtypes.canonicalize_dtype(np.float64)
 
 
 def is_traced(tree: Any) -> bool:
@@ -31,9 +32,14 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+@jax.jit
+def _constant() -> bool:
+    return True
+
+
 def is_tracing() -> bool:
     """Whether a program is being staged, as inside `jit`, where even known values give traced results."""
-    return is_traced(jax.device_put(0))
+    return is_traced(_constant())
 
 
 def size_in_bytes(tree: Any) -> int:

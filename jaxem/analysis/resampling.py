@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxem import threads
 from jaxem.data.dataset import Dataset, Sequences
 from jaxem.engine.fit import fit
 from jaxem.engine.inputs import accept_params, check_count, check_key
@@ -165,10 +166,11 @@ def _in_blocks(function: Callable, inputs: Any, options: dict, key: Array, count
     """`function(inputs, key, options)` for `count` keys. Between blocks, Ctrl-C can get through."""
     key, count = check_key(key, "The bootstrap"), check_count("n_resamples", count)
     size, inputs = min(max(_BLOCK_ROWS // n_rows, 1), _BLOCK_FITS), jax.device_put(inputs)
-    blocks = [
-        jax.device_get(_block(function, tuple(options.items()), size, inputs, key, first, min(size, count - first)))
-        for first in range(0, count, size)
-    ]
+
+    def block(first: int) -> Any:
+        return _block(function, tuple(options.items()), size, inputs, key, first, min(size, count - first))
+
+    blocks = threads.each(block, range(0, count, size), options.get("mesh"))
     return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks))
 
 

@@ -1,16 +1,19 @@
 """Packs batches of any sizes into blocks of one size, and passes them through the devices."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from jaxem import threads
 from jaxem.data import hosts
 from jaxem.data.census import count_batches
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, Sequences, named, rounded_up
+from jaxem.data.parts import Calls, Parts, add_up
 from jaxem.data.placement import Placement, place
 from jaxem.data.sample import draw_from_batches
 from jaxem.data.shards import Shards, compute
@@ -85,15 +88,15 @@ def on_devices(block: Dataset, count: int, placement: Placement) -> Shards:
 
 
 def one_behind(results: Iterable[T]) -> Iterator[T]:
-    """Each result on the host, fetched only once the next has been started.
+    """Each result, only once the next has been started.
 
     So the devices work on one block while the next is read and transferred, and no more than two are held.
     """
     waiting: list[T] = []
     for result in results:
-        yield from jax.device_get(waiting)
+        yield from waiting
         waiting = [result]
-    yield from jax.device_get(waiting)
+    yield from waiting
 
 
 class Blocks:
@@ -117,21 +120,17 @@ class Blocks:
     def total(self, function: Callable[..., T], *args: Any) -> T:
         return self.totals(function, lambda _: [args])[0]
 
-    def totals(self, function: Callable[..., T], calls: Callable[[int], Sequence[tuple]]) -> list[T]:
-        """`Shards.total` for several sets of arguments, in one pass. `calls` gets a number unique to each block."""
+    def totals(self, function: Callable[..., T], calls: Calls) -> list[T]:
+        """`Shards.total` for several sets of arguments, in one pass. `calls` gets a number unique to each part."""
         process, processes = (jax.process_index(), jax.process_count()) if hosts.spans_hosts(self.mesh) else (0, 1)
-        found = (
-            [shards.total(function, *args) for args in calls(index * processes + process)]
-            for index, shards in enumerate(on_devices(*block, self._local) for block in pack(self._batches))
+        started = (
+            Parts(on_devices(*block, self._local), 0).start(function, calls, (i * processes + process) * threads.MOST)
+            for i, block in enumerate(pack(self._batches))
         )
-        # In float64, so that any number of blocks loses nothing. Values that are not finite are explained later.
+        with hosts.together(self.mesh):
+            total = add_up(itertools.chain.from_iterable(one_behind(started)))
         with np.errstate(all="ignore"):
-            with hosts.together(self.mesh):
-                total = None
-                for part in one_behind(found):
-                    wide = jax.tree.map(lambda a: a.astype(np.float64) if a.dtype.kind == "f" else a, part)
-                    total = wide if total is None else merge(jax.tree.map(lambda *a: np.stack(a), total, wide))
-            return jax.tree.map(lambda a, like: np.asarray(a, like.dtype), merge(hosts.gather(self.mesh, total)), part)
+            return merge(hosts.gather(self.mesh, total))
 
     def compute(self, function: Callable[..., T], *args: Any) -> T:
         return compute(function, None, *args)

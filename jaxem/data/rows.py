@@ -1,6 +1,5 @@
 """One device's rows, visited a chunk at a time so that working memory does not grow with their number."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
+from jaxem import threads
 from jaxem.data.summaries import is_extreme, merge
 from jaxem.trees import (
     ceil_div,
@@ -34,7 +34,7 @@ RESTARTS = "jaxem_restarts"
 SHORTEST_CHUNK = 240
 # A CPU chunk should stay in the last cache level, yet be long enough for a product to use every core.
 _CPU_BYTES, _CPU_ROWS = 8 << 20, (SHORTEST_CHUNK, 8192)
-# But on a few cores, cheap rows do better on one of them, in a chunk that its own cache holds.
+# But a thread's chunk should stay in its own core's cache. On a few cores, cheap rows also do better on just one.
 _FEW_CORES, _CHEAP_ROW_BYTES, _SHORT_CHUNK = 2, 600, 496
 # An accelerator's chunk should be long enough to hide the launches.
 _ACCELERATOR_BYTES, _ACCELERATOR_ROWS = 384 << 20, (SHORTEST_CHUNK, 1 << 22)
@@ -56,6 +56,7 @@ class Rows:
             of a copy. The gradient of a slice inside it would add up an array of all rows for every chunk.
         lanes: The mesh axes over which these rows are repeated, so that restarts can be spread.
         picked: The columns of a table that `sum` and `fold` see, if not all.
+        threaded: Whether the other cores of the CPU have rows of their own to work on.
     """
 
     data: Any
@@ -68,6 +69,7 @@ class Rows:
     differentiated: bool = False
     lanes: tuple[str, ...] = ()
     picked: tuple[int, ...] | None = None
+    threaded: bool = False
 
     def __len__(self) -> int:
         return jax.tree.leaves(self.data)[0].shape[0]
@@ -176,7 +178,8 @@ class Rows:
             on_cpu = jax.default_backend() == "cpu"
             budget, (fewest, most) = (_CPU_BYTES, _CPU_ROWS) if on_cpu else (_ACCELERATOR_BYTES, _ACCELERATOR_ROWS)
             cost = row_bytes * (self.restarts or 1) + shared_bytes
-            if on_cpu and cost <= _CHEAP_ROW_BYTES and (os.cpu_count() or 1) <= _FEW_CORES and len(self) > most:
+            cheap = cost <= _CHEAP_ROW_BYTES and threads.CORES <= _FEW_CORES and len(self) > most
+            if on_cpu and (self.threaded or cheap):
                 most = _SHORT_CHUNK
             size = min(max(budget // cost, min(fewest, 4 * budget // cost), 1), most)
             # Chunks of one length waste the least on the last one. Whole vectors of 16 rows need no scalar tail.

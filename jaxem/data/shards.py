@@ -36,6 +36,7 @@ class Shards:
     differentiated: bool = field(default=False, metadata={"static": True})
     lanes: tuple[str, ...] = field(default=(), metadata={"static": True})
     count: Any = None
+    threaded: bool = field(default=False, metadata={"static": True})
 
     @property
     def n_lanes(self) -> int:
@@ -91,7 +92,7 @@ class Shards:
         return jax.device_put(jax.device_get(result))
 
 
-_OPTIONS = "axes", "chunk_size", "implementation", "differentiated", "lanes"
+_OPTIONS = "axes", "chunk_size", "implementation", "differentiated", "lanes", "threaded"
 
 
 def _arrays(shards: Shards) -> dict[str, Any]:

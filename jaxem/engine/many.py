@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxem import threads
 from jaxem.data.checks import check_weights
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, named
@@ -76,18 +77,22 @@ def fit_many(
     elif init is not None:
         traced["init"] = accept_params(model, init, loaded[0])
     block_rows = _CPU_BLOCK_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK_ROWS
-    order: list[int] = []
-    parts = []
-    for length, members in buckets.items():
-        size = max(block_rows // length, 1)
-        for first in range(0, len(members), size):
-            block = members[first : first + size]
-            filled = block + block[:1] * (size - len(block))
-            padded = _stack([loaded[index] for index in filled], length)
-            results = _fit_block(tuple(options.items()), frozen, traced, key, np.array(filled), *padded, len(block))
-            order += block
-            parts.append((results, len(block)))
-    trimmed = [take(jax.device_get(results), slice(count)) for results, count in parts]
+    sizes = {length: max(block_rows // length, 1) for length in buckets}
+    blocks = [
+        (length, members[first : first + sizes[length]])
+        for length, members in buckets.items()
+        for first in range(0, len(members), sizes[length])
+    ]
+
+    def fit_block(block: tuple[int, list[int]]) -> FitResult:
+        length, members = block
+        filled = members + members[:1] * (sizes[length] - len(members))
+        padded = _stack([loaded[index] for index in filled], length)
+        return _fit_block(tuple(options.items()), frozen, traced, key, np.array(filled), *padded, len(members))
+
+    found = threads.each(fit_block, blocks, options.get("mesh"))
+    trimmed = [take(results, slice(len(members))) for results, (_, members) in zip(found, blocks, strict=True)]
+    order = [index for _, members in blocks for index in members]
     joined = jax.tree.map(lambda *leaves: np.concatenate(leaves)[np.argsort(order)], *trimmed)
     longest = buckets[max(buckets)][0]
     check_cut_rows(model, take(joined.params, longest), loaded[longest], options.get("mesh"), options.get("chunk_size"))

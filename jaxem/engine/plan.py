@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxem.data.parts import worth_threads
 from jaxem.data.rows import Rows
-from jaxem.engine.model import Params, Stats, is_stochastic
+from jaxem.engine.model import Params, Stats, is_generalised, is_stochastic
 from jaxem.engine.passes import local_sums, maximise
 from jaxem.engine.race import COSTLY_ROWS, Race
 from jaxem.engine.run import Rules, begin
@@ -31,12 +32,16 @@ class Settings(NamedTuple):
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Plan:
-    """Restarts run `group` at a time, through loops that advance `widths` of them in turn."""
+    """Restarts run `group` at a time, through loops that advance `widths` of them in turn.
+
+    In a `threaded` fit, the host shares out each pass among the cores of the CPU.
+    """
 
     settings: Settings
     give_up: bool
     group: int
     widths: tuple[int, ...]
+    threaded: bool
     _shapes: tuple[tuple[Any, ...], Any]
 
     @property
@@ -60,17 +65,19 @@ class Plan:
 
 
 def make_plan(sizes: Static, setup: Setup) -> Plan:
-    """`sizes` holds the settings, the rows in all and on each device, and the lanes that share out the restarts."""
-    settings, n_rows, length, n_lanes = sizes.value
+    """`sizes` holds the settings, the rows in all and on each device, the lanes for restarts, and the threads."""
+    settings, n_rows, length, n_lanes, n_threads = sizes.value
     n_init, max_iter, _, race = settings[:4]
     give_up = race == "auto" and n_rows >= COSTLY_ROWS and min(n_init, max_iter) > 1
     params, stats = shapes = _shapes(setup)
     rules = _rules(settings, give_up, setup, jnp.zeros(()))
     state = jax.eval_shape(lambda params: begin(jnp.zeros((), int), params, stats, rules), params)
     state_bytes = size_in_bytes(state) + max_iter * working_dtype().itemsize
-    group, widths = schedule(ceil_div(n_init, n_lanes), length, size_in_bytes(params), state_bytes * n_lanes)
+    params_bytes = size_in_bytes(params)
+    threaded = worth_threads(n_rows, params_bytes, n_threads) > 1 and not is_generalised(setup.model)
+    group, widths = schedule(ceil_div(n_init, n_lanes), length, params_bytes, state_bytes * n_lanes)
     leaves, structure = jax.tree.flatten(shapes)
-    return Plan(settings, give_up, group * n_lanes, widths, (tuple(leaves), structure))
+    return Plan(settings, give_up, group * n_lanes, widths, threaded, (tuple(leaves), structure))
 
 
 def _rules(settings: Settings, give_up: bool, setup: Setup, tol: Array) -> Rules:

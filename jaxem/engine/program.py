@@ -10,9 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
+from jaxem import threads
 from jaxem.data.blocks import Blocks
+from jaxem.data.parts import Parts
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards
+from jaxem.engine.hosted import hosted_turns
 from jaxem.engine.loop import Group, run_batches
 from jaxem.engine.model import Params
 from jaxem.engine.passes import log_likelihood
@@ -20,8 +23,7 @@ from jaxem.engine.plan import Plan, Settings, make_plan
 from jaxem.engine.restarts import Standings, crown, cut, open_group
 from jaxem.engine.result import FitResult
 from jaxem.engine.setup import Setup, set_up
-from jaxem.engine.streamed import streamed_turn
-from jaxem.trees import Static
+from jaxem.trees import Static, is_tracing, size_in_bytes
 
 T = TypeVar("T")
 
@@ -51,21 +53,31 @@ class Job:
     def __init__(self, settings: Settings, inputs: Inputs) -> None:
         self.source: Shards | Blocks = inputs.source
         self.setup, self.tol = set_up(*inputs[:-1]), inputs.tol
-        sizes = settings, self.source.n_rows, self.source.length, self.source.n_lanes
+        self._threads = 1 if is_tracing() else threads.available(self.source.mesh)
+        sizes = settings, self.source.n_rows, self.source.length, self.source.n_lanes, self._threads
         self.plan: Plan = self.source.compute(make_plan, Static(sizes), self.setup)
+        # The rows, if the host and not a compiled loop takes the turns.
+        self._hosted: Blocks | Parts | None = self.source if isinstance(self.source, Blocks) else None
+        if self.plan.threaded and isinstance(self.source, Shards):
+            self._hosted = Parts(self.source, size_in_bytes(self.plan.shapes[0]))
 
     @property
     def widths(self) -> tuple[int, ...]:
         """The loops of a stage. A batch that is half empty hands over to a narrower one."""
-        return self.plan.widths if isinstance(self.source, Shards) else self.plan.widths[:1]
+        return self.plan.widths if self._hosted is None else self.plan.widths[:1]
 
     def open(self, first: Any) -> Group:
-        return self.source.compute(open_group, self.plan, self.setup, first)
+        starts = None
+        if self._threads > 1 and self.plan.group > 1 and self.setup.starts is None:
+            numbers = np.minimum(first + np.arange(self.plan.group), self.plan.settings.n_init - 1)
+            found = threads.each(partial(self.source.compute, Setup.start, self.setup), numbers)
+            starts = jax.tree.map(lambda *leaves: np.stack(leaves), *found)
+        return self.source.compute(open_group, self.plan, self.setup, first, starts)
 
     def advance(self, group: Group, until: Any, width: int, turns: int = _NO_PAUSE) -> tuple[Group, Any]:
         """The group after at most `turns` turns, and whether this loop has more to do."""
-        if isinstance(self.source, Blocks):
-            return streamed_turn(self.source, self.plan, self.setup, self.tol, group, until)
+        if self._hosted is not None:
+            return hosted_turns(self._hosted, self.plan, self.setup, self.tol, group, until, turns)
         return loop(width, self.source, self.plan, self.setup, self.tol, group, until, np.int32(turns))
 
     def cut(self, group: Group) -> Group:
@@ -78,7 +90,7 @@ class Job:
         """Zeros in the shape of a fit's state."""
 
         def state() -> tuple[Group, Standings]:
-            group = self.open(0)
+            group = self.source.compute(open_group, self.plan, self.setup, 0)
             return group, self.crown(group, None)
 
         return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(state))

@@ -1,5 +1,6 @@
 """A group of restarts: how it begins, how a race thins it out, and how its winner joins those of other groups."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxem.engine.loop import Group
+from jaxem.engine.model import Params
 from jaxem.engine.plan import Plan
 from jaxem.engine.race import Race
 from jaxem.engine.ranking import Entry, is_tie, judge, winner
@@ -29,12 +31,14 @@ class Standings(NamedTuple):
     histories: Array
 
 
-def open_group(plan: Plan, setup: Setup, first: Array) -> Group:
+def open_group(plan: Plan, setup: Setup, first: Array, starts: Params | None = None) -> Group:
+    """The restarts from number `first` on, before their first pass. It makes their `starts`, unless it gets them."""
     (params_like, stats_like), n_init = plan.shapes, plan.settings.n_init
     numbers, rules = first + jnp.arange(plan.group), plan.rules(setup, jnp.zeros(()))
-    batch_size = None if jax.default_backend() == "cpu" else plan.widths[0]
-    starts = typed_like(params_like, lax.map(setup.start, jnp.minimum(numbers, n_init - 1), batch_size=batch_size))
-    runs = jax.vmap(lambda number, params: begin(number, params, stats_like, rules))(numbers, starts)
+    if starts is None:
+        batch_size = None if jax.default_backend() == "cpu" else plan.widths[0]
+        starts = lax.map(setup.start, jnp.minimum(numbers, n_init - 1), batch_size=batch_size)
+    runs = jax.vmap(partial(begin, stats_like=stats_like, rules=rules))(numbers, typed_like(params_like, starts))
     status = jnp.where(numbers >= n_init, jnp.int32(Status.DROPPED), runs.status)
     runs = runs._replace(status=jnp.where(setup.totals.valid, status, jnp.int32(Status.INVALID_INPUT)))
     return Group(runs, jnp.full((plan.group, rules.max_iter), jnp.nan, working_dtype()))

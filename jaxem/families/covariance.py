@@ -40,14 +40,17 @@ class Structure(NamedTuple):
     def check(self, covariances: np.ndarray) -> None:
         if not (covariances.diagonal(0, -2, -1) if self.correlated else covariances).min() > 0:
             raise ValueError("covariances must be positive definite, but a variance is zero or negative.")
-        for index, matrix in enumerate(covariances.reshape(-1, *covariances.shape[-2:]) if self.correlated else ()):
-            scale = np.sqrt(matrix.diagonal())
-            if (np.abs(matrix - matrix.T) > 1e-3 * np.outer(scale, scale)).any():
-                raise ValueError(f"covariances must be symmetric, but matrix {index} is not.")
-            try:
-                np.linalg.cholesky(matrix)
-            except np.linalg.LinAlgError:
-                raise ValueError(f"covariances must be positive definite, but matrix {index} is not.") from None
+        if not self.correlated:
+            return
+        stack = covariances.reshape(-1, *covariances.shape[-2:])
+        scale = np.sqrt(stack.diagonal(0, 1, 2))
+        if (uneven := np.abs(stack - stack.mT) > 1e-3 * scale[:, None] * scale[..., None]).any():
+            raise ValueError(f"covariances must be symmetric, but matrix {uneven.any((1, 2)).argmax()} is not.")
+        try:
+            np.linalg.cholesky(stack)
+        except np.linalg.LinAlgError:
+            worst = np.linalg.eigvalsh(stack / scale[:, None] / scale[..., None])[:, 0].argmin()
+            raise ValueError(f"covariances must be positive definite, but matrix {worst} is not.") from None
 
     def stack(self, covariances: Array, dims: int) -> Stack:
         if self.isotropic:

@@ -13,7 +13,7 @@ from jaxem.data.convert import as_arrays
 from jaxem.data.dataset import Dataset, Labelled
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Health, Params, Stats
-from jaxem.kernels.xla.layout import BY_COMPONENT, ROWS_FIRST, materialise
+from jaxem.kernels.xla.layout import ROWS_FIRST, materialise, softmax
 from jaxem.trees import one_hot, size_in_bytes, working_dtype
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Evaluator(NamedTuple):
             logits, statistics = self.log_joint(log_weights, chunk)
             if self.skips_blanks and not isinstance(chunk, Labelled):
                 weights = jnp.where(jnp.isnan(chunk.reshape(len(chunk), -1)).all(1), 0, weights)
-            resp, log_likelihood = BY_COMPONENT.softmax(materialise(logits), weights)
+            resp, log_likelihood = softmax(materialise(logits), weights)
             return resp.sum(1), statistics(resp), log_likelihood
 
         return rows.sum(sums, self.row_bytes, rows.guess_cost(())[1])

@@ -43,10 +43,10 @@ class Frame(NamedTuple):
     whiten: Stack
 
     def enter(self, chunk: Array, layout: Layout) -> Array:
-        offset = layout.read(chunk, self.centre.dtype) - layout.for_all_rows(self.centre)
+        table = layout.read(chunk, self.centre.dtype)
         if self.whiten.ndim == 2:
-            return offset * layout.for_all_rows(self.whiten[0])
-        return layout.apply(self.whiten[0], offset)
+            return layout.columnwise(lambda x, centre, scale: (x - centre) * scale, table, self.centre, self.whiten[0])
+        return layout.apply(self.whiten[0], layout.columnwise(jnp.subtract, table, self.centre))
 
 
 class Expansion(NamedTuple):

@@ -62,7 +62,7 @@ def scores(gaussians: Gaussians, rows: Rows, reduce: Callable[[Float[Array, "com
 
         def score(chunk: Array) -> T:
             z = expansion.frame.enter(chunk, layout)
-            logits = form.logit_layout.by_component(form.logits(form.features(z)))
+            logits = form.logits(form.features(z))
             if precision is not None:
                 logits -= 0.5 * (z * layout.apply(precision, z)).sum(layout.across)
             return reduce(logits)
@@ -75,7 +75,7 @@ def scores(gaussians: Gaussians, rows: Rows, reduce: Callable[[Float[Array, "com
 
         if expansion is None:
             return whole(rows)
-        screen, cost = _screen(form, expansion, whole, lambda screened: reduce(screened.logits().T))
+        screen, cost = _screen(form, expansion, whole, lambda screened: reduce(screened.logits()))
         return rows.map(screen, sum(cost))
 
     form, expansion, rough = _forms(gaussians, rows)

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Params
-from jaxem.models.finite import FiniteLatent, Logits
+from jaxem.kernels.xla.layout import Logits
+from jaxem.models.finite import FiniteLatent
 from jaxem.trees import take
 
 T = TypeVar("T")

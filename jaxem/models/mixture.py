@@ -17,10 +17,10 @@ from jaxem.families import conditioning
 from jaxem.families.family import EMPTY_ROWS, Family, say
 from jaxem.families.priors import Prior
 from jaxem.kernels.special import safe_log
-from jaxem.kernels.xla.layout import ROWS_FIRST
+from jaxem.kernels.xla.layout import ROWS_FIRST, Logits
 from jaxem.models import labels as known
 from jaxem.models.components import Components, as_probabilities, averaging_one, bare, simplex_chart, without_traces
-from jaxem.models.finite import FiniteLatent, Logits
+from jaxem.models.finite import FiniteLatent
 from jaxem.models.scoring import score
 from jaxem.models.starts import farthest_rows
 from jaxem.trees import working_dtype

@@ -1,6 +1,7 @@
 """Applies a fitted model to each row of data that is in memory or out of core."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,17 +9,22 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool
 
+from jaxem import threads
 from jaxem.data.blocks import on_devices, one_behind, pack
 from jaxem.data.convert import narrowed
-from jaxem.data.dataset import Dataset
+from jaxem.data.dataset import Dataset, Sequences, rounded_up
+from jaxem.data.parts import aligned_empty, worth_threads
 from jaxem.data.placement import Placement, place
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards, differentiable
+from jaxem.data.stream import block_rows
 from jaxem.engine.inputs import accept_params, batches_of, explain, read, streams
 from jaxem.engine.mappings import make_room_to_compile
 from jaxem.engine.model import Params, freeze, thaw
-from jaxem.trees import is_traced
+from jaxem.trees import ceil_div, is_traced, is_tracing, size_in_bytes
 
+# Fewer rows cost no less.
+_SHORTEST_SLICE = 64
 # Gives a value for each of a device's rows, and whether each could be scored.
 Scorer = Callable[[Any, Params, Rows], tuple[Array, Bool[Array, " rows"]]]
 
@@ -34,10 +40,12 @@ def score(scorer: Scorer, model: Any, params: Params, data: Any, out: Any = None
 
 
 def score_dataset(scorer: Scorer, model: Any, params: Params, dataset: Dataset) -> Array:
-    if not is_traced((dataset, params)):
-        make_room_to_compile()
     shards = place(dataset._replace(weights=None), Placement())
-    values, sound = _score(scorer, shards, freeze(model), accept_params(model, params, dataset))
+    arguments = freeze(model), accept_params(model, params, dataset)
+    if plain := not is_traced((shards, arguments)) and not is_tracing():
+        make_room_to_compile()
+    sliced = plain and jax.default_backend() == "cpu" and shards.mesh is None and not isinstance(shards.data, Sequences)
+    values, sound = (_in_slices if sliced else _score)(scorer, shards, *arguments)
     if not is_traced(sound) and not sound:
         explain(model, [dataset], allow_all_zero=True)
     return values
@@ -54,7 +62,7 @@ def score_blocks(scorer: Scorer, model: Any, params: Params, batches: Any) -> It
             blocks.append(block.rows(slice(count)))
             yield _score(scorer, on_devices(block, count, Placement()), frozen, checked)
 
-    for values, sound in one_behind(started()):
+    for values, sound in map(jax.device_get, one_behind(started())):
         if not sound and not explained:
             explain(model, batches)
             explained = True
@@ -80,6 +88,29 @@ def write(parts: Iterator[np.ndarray], out: Any, n_rows: int | None) -> Any:
     if written < out.shape[0]:
         raise ValueError(f"out has {out.shape[0]:,} rows, but the stream gave only {written:,}.")
     return out
+
+
+def _in_slices(scorer: Scorer, shards: Shards, frozen: Any, params: Params) -> tuple[Array, bool]:
+    """`_score` on the CPU, a slice for each thread. The slices have few lengths, so a new length seldom compiles."""
+    data, n_rows = threads.on_host(shards.data), shards.n_rows
+    n_threads = worth_threads(n_rows, size_in_bytes(params), threads.available())
+    n_slices = n_threads * ceil_div(n_rows, n_threads * block_rows(data))
+    length = max(rounded_up(ceil_div(n_rows, n_slices)), _SHORTEST_SLICE)
+
+    def scored(start: int) -> tuple[Array, Array]:
+        rows = jax.tree.map(lambda leaf: _window(leaf, start, length), data)
+        return _score(scorer, replace(shards, data=rows, n_rows=length, threaded=n_threads > 1), frozen, params)
+
+    out, sound, starts = None, True, [max(min(start, n_rows - length), 0) for start in range(0, n_rows, length)]
+    for start, (values, own) in zip(starts, threads.each(scored, starts), strict=True):
+        out = aligned_empty((n_rows, *values.shape[1:]), values.dtype) if out is None else out
+        out[start : start + length], sound = values[:n_rows], sound and bool(own)
+    return jax.device_put(out), sound
+
+
+def _window(leaf: np.ndarray, start: int, length: int) -> np.ndarray:
+    """So many rows. Where there are too few, they repeat."""
+    return leaf[start : start + length] if len(leaf) >= length else np.resize(leaf, (length, *leaf.shape[1:]))
 
 
 @partial(jax.jit, static_argnums=0)

@@ -30,8 +30,9 @@ from jaxem.families.gaussian import Gaussian, GaussianParams
 from jaxem.families.priors import NormalInverseWishart
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, product, symmetric, times, with_diagonal
 from jaxem.kernels.special import digamma_gap, gamma_divergence
+from jaxem.kernels.xla.layout import Logits
 from jaxem.models.components import bare
-from jaxem.models.finite import FiniteLatent, Logits
+from jaxem.models.finite import FiniteLatent
 from jaxem.models.mixture import Mixture, MixtureParams, MixtureStats
 from jaxem.trees import is_traced, per_row, working_dtype
 

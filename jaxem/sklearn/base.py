@@ -3,6 +3,7 @@
 import copy
 import warnings
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -230,18 +231,27 @@ class Estimator(BaseEstimator, ABC):
         reg_covar = None if self.reg_covar is None else float(self.reg_covar)
         return Gaussian(self.covariance_type, reg_covar=reg_covar, missing=X is not None and bool(np.isnan(X.min())))
 
-    def _dataset(self, X: np.ndarray, sample_weight: Any = None) -> Dataset:
+    def _dataset(self, X: np.ndarray, sample_weight: Any = None, padded: bool = True) -> Dataset:
         dataset = as_arrays(X, sample_weight, table=True)
         names = getattr(self, "feature_names_in_", None)
         dataset = dataset._replace(columns=None if names is None else tuple(names))
-        return dataset if len(X) > _PADDED_ROWS else dataset.padded(max(rounded_up(len(X), 4), _SHORTEST))
+        return dataset.padded(max(rounded_up(len(X), 4), _SHORTEST)) if padded and len(X) <= _PADDED_ROWS else dataset
 
     def _scored(self, method: Any, X: Any) -> np.ndarray:
         check_is_fitted(self)
         X = self._validated(X, reset=False)
-        with jax.enable_x64(np.result_type(X, self.means_) == np.float64):
-            scores = method(self._model(self._family(X), fitted=True), self._params_of(self), self._dataset(X))
-            return np.array(np.asarray(scores)[: len(X)])
+
+        def scores(family: Gaussian) -> np.ndarray:
+            with jax.enable_x64(np.result_type(X, self.means_) == np.float64):
+                dataset = self._dataset(X, padded=jax.default_backend() != "cpu")  # The CPU's scoring pads by itself.
+                values = method(self._model(family, fitted=True), self._params_of(self), dataset)
+                return np.array(np.asarray(values)[: len(X)])
+
+        # A search for NaN would take as long as the scores, so it waits until they have failed.
+        if not getattr(self, "_saw_nan", False):
+            with suppress(ValueError):
+                return scores(self._family())
+        return scores(self._family(X))
 
     def _scatter(self, counts: Any, mass: Any) -> Any:
         """The covariances times `counts`, as a stack, without what `reg_covar` added for `mass` rows."""

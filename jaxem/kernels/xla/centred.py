@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxem.kernels.forms import Centred, Moments
-from jaxem.kernels.xla.layout import BY_COMPONENT, Layout, materialise
+from jaxem.kernels.xla.layout import Layout, Logits, materialise, softmax
 from jaxem.precision import einsum, matmul
 
 # Up to this many columns, products written out entry by entry beat matrix products.
@@ -21,13 +21,13 @@ def row_bytes(form: Centred) -> int:
     return components * (2 + dims * (2 + dims if dims <= _FEW_DIMS else 1)) * form.means.itemsize
 
 
-def logits(form: Centred, chunk: Array) -> Float[Array, "components rows"]:
+def logits(form: Centred, chunk: Array) -> Logits:
     return Chunk(form, chunk).logits()
 
 
 def moments(form: Centred, chunk: Array, weights: Float[Array, " rows"]) -> Moments:
     centred = Chunk(form, chunk)
-    resp, log_likelihood = BY_COMPONENT.softmax(materialise(centred.logits()), weights)
+    resp, log_likelihood = softmax(materialise(centred.logits()), weights)
     return Moments(log_likelihood, resp.sum(1), *centred.moments(resp))
 
 
@@ -39,7 +39,7 @@ class Chunk:
         table = self._layout.read(chunk, form.means.dtype)
         self._offsets = materialise(table - jnp.expand_dims(form.means, 1 + self._layout.rows))
 
-    def logits(self) -> Float[Array, "components rows"]:
+    def logits(self) -> Logits:
         return self._form.bias[:, None] - 0.5 * self.distances()
 
     def distances(self) -> Float[Array, "components rows"]:
@@ -64,6 +64,6 @@ class Chunk:
             second = (materialise(weighted)[:, :, None] * offsets[:, None]).sum(3)
         else:
             second = einsum("kni,knj->kij" if layout.rows_first else "kin,kjn->kij", weighted, offsets)
-        return weighted.sum(1 + layout.rows), second if len(second) == len(form.whiten) else second.sum(
-            0, keepdims=True
-        )
+        if len(second) > len(form.whiten):
+            second = second.sum(0, keepdims=True)
+        return weighted.sum(1 + layout.rows), second

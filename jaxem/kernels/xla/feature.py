@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxem.kernels.forms import Moments, Polynomial
-from jaxem.kernels.xla.layout import Layout, materialise
+from jaxem.kernels.xla.layout import Layout, Logits, materialise, softmax
 from jaxem.precision import einsum
 
 # From this many columns on, linear and diagonal features are faster without a transposition.
@@ -17,19 +17,19 @@ _WIDE_ROW = 16
 class FeatureForm:
     """A polynomial with its coefficients packed, once for a whole pass.
 
-    `layout` is that of z and its features, and `logit_layout` that of the logits.
+    `layout` is that of z and its features.
     """
 
     def __init__(self, form: Polynomial) -> None:
         self.bias, linear, quadratic = form
-        components, self.dims = linear.shape
+        self.dims = linear.shape[1]
         self.squares, self.products = (quadratic is not None and quadratic.ndim == ndim for ndim in (2, 3))
         self.layout = Layout(not self.products and self.dims >= _WIDE_ROW)
-        self.logit_layout = Layout(self.layout.rows_first and components > self.dims)
         if quadratic is not None and self.products:
             left, right = self.pairs = np.triu_indices(self.dims)
             quadratic = quadratic[:, left, right] * np.where(left == right, 1, 2).astype(linear.dtype)
         self.coefficients = linear if quadratic is None else jnp.concatenate([linear, quadratic], axis=1)
+        self._slopes = [linear, quadratic] if self.squares and self.layout.rows_first else [self.coefficients]
 
     def row_bytes(self) -> tuple[int, int]:
         """Working memory per row: for each restart, and shared by all."""
@@ -45,24 +45,20 @@ class FeatureForm:
             return [with_ones[left] * with_ones[right]]
         if not self.squares:
             return [materialise(z)]
-        if self.layout != self.logit_layout:  # With few components, a second product costs less than joining.
+        if self.layout.rows_first:  # A second product costs less than joining short rows.
             z = materialise(z)
-            return [z, materialise(z * z)]
-        axis = self.layout.across
-        z, linear = jnp.expand_dims(z, axis), np.array([True, False]).reshape(2, *[1] * (2 - axis))
-        powers = z * jnp.where(linear, 1, z)
-        return [powers.reshape((len(z), -1) if self.layout.rows_first else (-1, z.shape[-1]))]
+            return [z, materialise(self.layout.columnwise(jnp.square, z))]
+        return [(z * jnp.where(np.array([True, False])[:, None, None], 1, z)).reshape(-1, z.shape[1])]
 
-    def logits(self, features: list[Array]) -> Array:
-        product = partial(einsum, f"{self.layout.axes('f')},kf->{self.logit_layout.axes('k')}")
-        terms = map(product, features, jnp.split(self.coefficients, len(features), axis=1))
-        return sum(map(materialise, terms), self.logit_layout.for_all_rows(self.bias))
+    def logits(self, features: list[Array]) -> Logits:
+        terms = map(partial(einsum, f"{self.layout.axes('f')},kf->kn"), features, self._slopes)
+        return sum(map(materialise, terms), self.bias[:, None])
 
     def sums(self, z: Array, weights: Float[Array, " rows"]) -> tuple[Array, Array, Array]:
-        features, layout = self.features(z), self.logit_layout
-        resp, log_likelihood = layout.softmax(self.logits(features), weights)
-        sums = [einsum(f"{layout.axes('k')},{self.layout.axes('f')}->kf", resp, part) for part in features]
-        return log_likelihood, resp.sum(layout.rows), jnp.hstack(sums)
+        features = self.features(z)
+        resp, log_likelihood = softmax(self.logits(features), weights)
+        sums = [einsum(f"kn,{self.layout.axes('f')}->kf", resp, part) for part in features]
+        return log_likelihood, resp.sum(1), jnp.hstack(sums)
 
     def moments(self, log_likelihood: Array, mass: Array, sums: Array) -> Moments:
         """Unpacks the total of `sums`."""

@@ -9,12 +9,17 @@ from jaxtyping import Array, Float
 
 from jaxem.precision import einsum
 
+# Logits always have the rows last, whatever the layout of the chunk.
+Logits = Float[Array, "components rows"]
+
 # XLA would otherwise recompute a product, or a strided read, inside each operation that uses it.
 materialise = lax.optimization_barrier
+# The most numbers in a vector of the CPU.
+_VECTOR = 16
 
 
 class Layout(NamedTuple):
-    """A chunk is (n, D) if `rows_first`, and otherwise (D, n). Whatever else has an entry per row lies likewise.
+    """A chunk is (n, D) if `rows_first`, and otherwise (D, n). Its features lie likewise.
 
     Operations are vectorised along the last axis. Wide rows fill it as they lie. Narrow ones are worth transposing.
     """
@@ -38,6 +43,13 @@ class Layout(NamedTuple):
         table = chunk.reshape(len(chunk), -1).astype(dtype)
         return table if self.rows_first else materialise(table.T)
 
+    def columnwise(self, function: Callable[..., Array], table: Array, *by_column: Array) -> Array:
+        """An elementwise function of a table and of values for its columns. Rows are joined into whole vectors."""
+        if not self.rows_first or len(table) % _VECTOR:
+            return function(table, *map(self.for_all_rows, by_column))
+        tiled = materialise([jnp.tile(values, _VECTOR) for values in by_column])
+        return materialise(function(table.reshape(len(table) // _VECTOR, -1), *tiled)).reshape(table.shape)
+
     def for_all_rows(self, values: Array) -> Array:
         return jnp.expand_dims(values, self.rows)
 
@@ -52,16 +64,6 @@ class Layout(NamedTuple):
         """The sum over rows of a bᵀ."""
         return einsum("ni,nj->ij" if self.rows_first else "in,jn->ij", a, b)
 
-    def by_component(self, logits: Array) -> Float[Array, "components rows"]:
-        return logits.T if self.rows_first else logits
-
-    def softmax(self, logits: Array, weights: Float[Array, " rows"]) -> tuple[Array, Float[Array, ""]]:
-        """The responsibilities times the row weights, and the weighted log-likelihood."""
-        top = materialise(lax.stop_gradient(logits).max(self.across))
-        scaled = materialise(jnp.exp(logits - self.for_each_row(top)))
-        total = scaled.sum(self.across)
-        return scaled * self.for_each_row(weights / total), (weights * (top + jnp.log(total))).sum()
-
 
 ROWS_FIRST, BY_COMPONENT = Layout(rows_first=True), Layout(rows_first=False)
 
@@ -69,3 +71,11 @@ ROWS_FIRST, BY_COMPONENT = Layout(rows_first=True), Layout(rows_first=False)
 def entrywise(function: Callable[[Array], Array], table: Array) -> Array:
     """An elementwise function of a table as one long vector. The CPU does not vectorise along short rows."""
     return materialise(function(materialise(table.ravel()))).reshape(table.shape)
+
+
+def softmax(logits: Logits, weights: Float[Array, " rows"]) -> tuple[Logits, Float[Array, ""]]:
+    """The responsibilities times the row weights, and the weighted log-likelihood."""
+    top = materialise(lax.stop_gradient(logits).max(0))
+    scaled = materialise(jnp.exp(logits - top))
+    total = scaled.sum(0)
+    return scaled * (weights / total), (weights * (top + jnp.log(total))).sum()

@@ -15,7 +15,8 @@ from jaxtyping import Array, Float
 
 from jaxem.kernels.forms import Centred, Moments
 from jaxem.kernels.xla.feature import FeatureForm
-from jaxem.kernels.xla.layout import ROWS_FIRST
+from jaxem.kernels.xla.layout import ROWS_FIRST, Logits, softmax
+from jaxem.precision import matmul
 from jaxem.trees import any_in_batch, zeros_like
 
 T = TypeVar("T")
@@ -40,55 +41,54 @@ class Screened:
     def __init__(self, form: Centred, rough: FeatureForm, chunk: Array, z: Array) -> None:
         self.form, self.x = form, ROWS_FIRST.read(chunk, form.means.dtype)
         features, limits = rough.features(z), jnp.finfo(z.dtype)
-        logits = rough.logit_layout.by_component(rough.logits(features)).T
-        present = form.bias != -jnp.inf
+        logits, present = rough.logits(features), (form.bias != -jnp.inf)[:, None]
         # A sum of F terms errs by at most F ε Σ|terms|, and Cauchy-Schwarz bounds the sum. Doubling that allows for
         # the rounding in the coefficients and the features.
         squares = sum(jnp.square(part).sum(rough.layout.across) for part in features)
-        size = jnp.outer(jnp.sqrt(squares), jnp.linalg.norm(rough.coefficients, axis=1))
-        error = 2 * (rough.coefficients.shape[1] + 4) * limits.eps * jnp.where(present, size + jnp.abs(rough.bias), 0)
-        cutoff = (logits - error).max(1, keepdims=True) + math.log(limits.tiny)
+        size = jnp.outer(jnp.linalg.norm(rough.coefficients, axis=1), jnp.sqrt(squares)) + jnp.abs(rough.bias)[:, None]
+        error = 2 * (rough.coefficients.shape[1] + 4) * limits.eps * jnp.where(present, size, 0)
+        cutoff = (logits - error).max(0) + math.log(limits.tiny)
         # Numbered in floats, the survivors can be found by a vectorised maximum, where argmax is a scalar loop.
-        self.numbers = jnp.arange(len(present), dtype=z.dtype)
+        self.numbers = jnp.arange(len(present), dtype=z.dtype)[:, None]
         self.survivors = jnp.where(present & ~(logits + error < cutoff), self.numbers, -1)
-        self.rounds = (self.survivors >= 0).sum(1, dtype=z.dtype).max()
+        self.rounds = (self.survivors >= 0).sum(0, dtype=z.dtype).max()
 
     def crowded(self) -> Array:
         """Whether some row has so many survivors that the chunk should take the centred form whole."""
         return any_in_batch(self.rounds > most_rounds(self.form))
 
-    def logits(self) -> Float[Array, "rows components"]:
+    def logits(self) -> Logits:
         whiten = self.form.whiten
 
         def score(logits: Array, taken: Array, index: Array, offsets: Array) -> Array:
             y = offsets * whiten[index] if whiten.ndim == 2 else ROWS_FIRST.apply(whiten[0], offsets)
-            return jnp.where(taken, self.form.bias - 0.5 * jnp.square(y).sum(1, keepdims=True), logits)
+            return jnp.where(taken, self.form.bias[:, None] - 0.5 * jnp.square(y).sum(1), logits)
 
         return self._each_round(score, jnp.full_like(self.survivors, -jnp.inf))
 
     def moments(self, weights: Float[Array, " rows"]) -> Moments:
-        resp, log_likelihood = ROWS_FIRST.softmax(self.logits(), weights)
+        resp, log_likelihood = softmax(self.logits(), weights)
 
         def add(sums: tuple[Array, Array], taken: Array, _: Array, offsets: Array) -> tuple[Array, Array]:
             share = jnp.where(taken, resp, 0)
             if self.form.whiten.ndim == 2:
-                second = ROWS_FIRST.contract(share, offsets * offsets)
+                second = matmul(share, ROWS_FIRST.columnwise(jnp.square, offsets))
             else:
-                second = ROWS_FIRST.contract(offsets * share.sum(1, keepdims=True), offsets)[None]
-            return sums[0] + ROWS_FIRST.contract(share, offsets), sums[1] + second
+                second = ROWS_FIRST.contract(offsets * share.sum(0)[:, None], offsets)[None]
+            return sums[0] + matmul(share, offsets), sums[1] + second
 
         return Moments(
-            log_likelihood, resp.sum(0), *self._each_round(add, zeros_like((self.form.means, self.form.root)))
+            log_likelihood, resp.sum(1), *self._each_round(add, zeros_like((self.form.means, self.form.root)))
         )
 
     def _each_round(self, update: Callable[[T, Array, Array, Array], T], start: T) -> T:
-        """Folds `update(value, taken, index, x − mean)` over the rounds. `taken` (n, K) marks each row's survivor."""
+        """Folds `update(value, taken, index, x − mean)` over the rounds. `taken` (K, n) marks each row's survivor."""
         means = self.form.means
 
         def take_one(value: T, previous: Array) -> tuple[T, Array]:
-            number = jnp.where(self.survivors < previous[:, None], self.survivors, -1).max(1)
+            number = jnp.where(self.survivors < previous, self.survivors, -1).max(0)
             index = jnp.maximum(number, 0).astype(int)
-            return update(value, self.numbers == number[:, None], index, self.x - means[index]), number
+            return update(value, self.numbers == number, index, self.x - means[index]), number
 
         def turn(index: Array, carry: tuple[T, Array]) -> tuple[T, Array]:
             # A loop of fixed length that skips, unlike one that ends early, can be differentiated.
