@@ -8,11 +8,11 @@ from jaxtyping import Array
 
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Sequences
+from jaxem.data.shards import compute
 from jaxem.engine.additivity import find_non_additive
 from jaxem.engine.fit import fit
 from jaxem.engine.inputs import read
 from jaxem.engine.model import Model, is_stochastic
-from jaxem.engine.program import loop
 from jaxem.engine.result import Status
 from jaxem.engine.steps import e_step
 
@@ -45,9 +45,9 @@ def check_model(model: Model, data: Any, *, key: Array | None = None, init: Any 
     options: dict[str, Any] = {"key": key, "n_init": 1, "max_iter": _PASSES, "accelerate": False, "chunk_size": n_rows}
     result = fit(model, data, init=init, **options)
     _require(result.status != Status.NON_FINITE, "The bound or the parameters became NaN or infinite.")
-    programs = loop._cache_size()  # type: ignore[attr-defined]
+    programs = compute._cache_size()  # type: ignore[attr-defined]
     fit(jax.tree.map(lambda leaf: leaf, model), data, init=init, **options)
-    recompiled = loop._cache_size() > programs  # type: ignore[attr-defined]
+    recompiled = compute._cache_size() > programs  # type: ignore[attr-defined]
     _require(not recompiled, "A second fit compiled again. Make the model a frozen dataclass that equals its copy.")
     if is_stochastic(model):
         return

@@ -21,8 +21,12 @@ _POOL = ThreadPoolExecutor(CORES, thread_name_prefix="jaxem")
 
 
 def available(mesh: Any = None) -> int:
-    """How many calls can run side by side. An accelerator or a mesh has no use for threads."""
-    return CORES if mesh is None and jax.default_backend() == "cpu" else 1
+    """How many calls can run side by side.
+
+    An accelerator has no use for threads. A mesh needs its calls in one order, and a debugger needs them in its thread.
+    """
+    meshed = mesh is not None or not jax.sharding.get_abstract_mesh().empty
+    return 1 if meshed or jax.default_backend() != "cpu" or jax.config.jax_disable_jit else CORES  # type: ignore[attr-defined]
 
 
 def each(function: Callable[[Any], T], items: Iterable[Any], mesh: Any = None) -> Iterator[T]:

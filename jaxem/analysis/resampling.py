@@ -11,14 +11,18 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxem import threads
+from jaxem.data.census import weight_scale
 from jaxem.data.dataset import Dataset, Sequences
+from jaxem.data.rows import Rows
 from jaxem.engine.fit import fit
 from jaxem.engine.inputs import accept_params, check_count, check_key
 from jaxem.engine.many import check_batch_options, fit_each, read_checked
 from jaxem.engine.model import Model, Params, freeze, thaw
 from jaxem.engine.result import FitResult, is_comparable
 from jaxem.models.components import Components
-from jaxem.precision import exact_products
+from jaxem.models.mixture import Mixture, MixtureParams
+from jaxem.models.starts import best_pairs
+from jaxem.precision import exact_products, matmul
 from jaxem.trees import ceil_div, take
 
 # A compiled call takes this many rows over all its resamples, and at most this many resamples.
@@ -57,7 +61,7 @@ def bootstrap(
         raise ValueError("The bootstrap resamples whole sequences, and there is only one. Use standard_errors.")
     weights = np.asarray(dataset.weights)
     used = np.flatnonzero(weights)
-    scale = max(len(used) / float(weights.sum(dtype=float)), 1.0)
+    scale = float(weight_scale(weights.sum(dtype=float), len(used)))
     witnesses = take(dataset.bare().data, used[:: ceil_div(len(used), _MATCHED_ROWS)])
     inputs = freeze(model), accept_params(model, params, dataset), dataset.data, weights, scale, witnesses
     return _in_blocks(_resampled_fit, inputs, options, key, n_resamples, dataset.n_rows)
@@ -72,9 +76,19 @@ def _resampled_fit(inputs: Any, key: Array, options: dict) -> FitResult:
     if not isinstance(model, Components):
         return replace(result, params=model.aligned(result.params, params)) if hasattr(model, "aligned") else result
     with exact_products():
-        order = model.matching(result.params, params, witnesses)
+        order = _matching(model, result.params, params, witnesses)
     health: Any = result.health
     return replace(result, params=model.take(result.params, order), health=health.take(order))
+
+
+def _matching(model: Components, params: Any, like: Any, x: Array) -> Array:
+    """The order in which the components of `params` share the rows of `x` most as those of `like` do."""
+
+    def posterior(params: Any) -> Array:
+        mixed = MixtureParams(model.shares(params), params.components)
+        return jax.nn.softmax(Mixture(model.family, model.size).scores(mixed, Rows(x), jnp.transpose))
+
+    return best_pairs(-matmul(posterior(like).T, posterior(params)))
 
 
 class LikelihoodRatio(NamedTuple):

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxem.analysis.padding import padded, unpadded
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, Sequences, named
 from jaxem.data.rows import Rows
@@ -118,8 +119,8 @@ def select(
     scale = float(totals.scale)
     penalty = {"aic": 2, "heldout": 0}.get(criterion, math.log(float(totals.weight) * scale))
 
-    rows, results, padded = [], [], _padded(models)
-    for index, (model, wide) in enumerate(zip(models, padded, strict=True)):
+    rows, results, wider = [], [], padded(models)
+    for index, (model, wide) in enumerate(zip(models, wider, strict=True)):
         with named(f"Model {index}"):
             result = fit(wide, train[0], key=key, sample_weight=train[1], **_with_own_checkpoint(options, index))
         floored = 0 if result.health is None else int(np.sum(result.health.floored))
@@ -129,7 +130,7 @@ def select(
             total = float(source.total(_total, prepared, result.params, Static(criterion == "icl")))
         if math.isnan(total):
             explain(model, loaded.parts)
-        results.append(result := _unpadded(wide, result))
+        results.append(result := unpadded(model, wide, result))
         count, status = model.n_parameters(result.params), Status(int(result.status))
         score = count * penalty - 2 * total * scale
         rows.append(Candidate(*_label(model), score, float(result.log_likelihood), count, status.name, floored, False))
@@ -143,12 +144,10 @@ def select(
         raise ValueError(f"Every fit collapsed or failed, so none can be chosen. Add simpler models.\n{Table(rows)}")
     best = min(eligible, key=lambda index: rows[index].score)
     rows[best] = rows[best]._replace(chosen=True)
-    # With weights, as the split had, the last fit compiles nothing.
-    result = (
-        _unpadded(padded[best], fit(padded[best], data.weighted(), key=key, **_with_own_checkpoint(options, "all")))
-        if splits
-        else results[best]
-    )
+    result = results[best]
+    if splits:  # With weights, as the split had, the last fit compiles nothing.
+        result = fit(wider[best], data.weighted(), key=key, **_with_own_checkpoint(options, "all"))
+        result = unpadded(models[best], wider[best], result)
     return Selection(models[best], result, Table(rows), results, criterion)
 
 
@@ -192,29 +191,6 @@ def _split(dataset: Any, key: Array) -> list[tuple[Dataset, None]]:
     if not held.any():
         raise ValueError("There are too few rows or sequences to hold some out. Give validation.")
     return [(dataset._replace(weights=part), None) for part in (weights - held, held)]
-
-
-def _padded(models: list) -> list:
-    """Each model with as many components as the largest that is like it, of which it uses its own number."""
-
-    def kind(model: Any) -> Any:
-        return jax.tree.structure(freeze(model.resized(1))) if isinstance(model, Components) and model.can_pad else None
-
-    kinds = [kind(model) or index for index, model in enumerate(models)]
-    return [
-        model.padded(max(other.size for other, same in zip(models, kinds, strict=True) if same == own))
-        if isinstance(model, Components)
-        else model
-        for model, own in zip(models, kinds, strict=True)
-    ]
-
-
-def _unpadded(wide: Any, result: FitResult) -> FitResult:
-    if not isinstance(wide, Components) or wide.size == wide.n_active:
-        return result
-    result, used = jax.device_get(result), np.arange(wide.n_active)
-    health: Any = result.health
-    return jax.device_put(replace(result, params=wide.take(result.params, used), health=health.take(used)))
 
 
 def _total(rows: Rows, frozen: Any, params: Params, complete: Static) -> Array:

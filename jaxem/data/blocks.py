@@ -124,7 +124,7 @@ class Blocks:
         """`Shards.total` for several sets of arguments, in one pass. `calls` gets a number unique to each part."""
         process, processes = (jax.process_index(), jax.process_count()) if hosts.spans_hosts(self.mesh) else (0, 1)
         started = (
-            Parts(on_devices(*block, self._local), 0).start(function, calls, (i * processes + process) * threads.MOST)
+            Parts(on_devices(*block, self._local)).start(function, calls, (i * processes + process) * threads.MOST)
             for i, block in enumerate(pack(self._batches))
         )
         with hosts.together(self.mesh):

@@ -42,13 +42,18 @@ def census(rows: Rows, n_rows: int) -> Census:
     lightest = weights_alone(rows).fold(
         lambda low, _, w: jnp.minimum(low, jnp.where(w > 0, w, 1).min()), jnp.ones_like(weight), 4
     )
-    most_rows = jnp.minimum(weight / rows.join_shards(lightest[None]).min(), _MOST_ROWS)
-    return Census(
-        weight,
-        most_rows,
-        (weight / used >= 1 / WEIGHT_RANGE) & (weight / used <= WEIGHT_RANGE),
-        jnp.maximum(used / weight, 1),
-    )
+    return _from_totals(weight, used, rows.join_shards(lightest[None]).min())
+
+
+def _from_totals(weight: Any, used: Any, lightest: Any) -> Census:
+    """In NumPy or in JAX."""
+    valid = (weight / used >= 1 / WEIGHT_RANGE) & (weight / used <= WEIGHT_RANGE)
+    return Census(weight, (weight / lightest).clip(max=_MOST_ROWS), valid, weight_scale(weight, used))
+
+
+def weight_scale(weight: Any, used: Any) -> Any:
+    """`Census.scale`, from the total weight and the number of rows that have any."""
+    return (used / weight).clip(min=1)
 
 
 def weigh(rows: Rows) -> tuple[Array, Array]:
@@ -71,10 +76,7 @@ class Counts(NamedTuple):
     lightest: np.ndarray
 
     def census(self) -> Census:
-        weight, dtype = self.weight.sum(), working_dtype()
-        scale = np.asarray(max(self.used.sum() / weight, 1), dtype)
-        most_rows = min(weight / self.lightest.min(), _MOST_ROWS)
-        return Census(*jax.device_put((np.asarray(weight, dtype), np.asarray(most_rows, dtype), np.True_, scale)))
+        return jax.device_put(_from_totals(self.weight.sum(), self.used.sum(), self.lightest.min()))
 
 
 def count_batches(batches: Batches, mesh: Any) -> Counts:

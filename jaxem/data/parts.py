@@ -21,6 +21,8 @@ Calls = Callable[[int], Sequence[tuple]]
 
 # Work is rows × bytes of parameters, and a row costs this many bytes' worth whatever the model.
 _ROW_WORK = 512
+# The bytes of parameters to reckon with, where they are not known.
+_USUAL_PARAMS = 4096
 # A part should take about half a millisecond, to hide the handover to its thread.
 _PART_WORK = 1 << 25
 # JAX takes an array without a copy if it begins at a multiple of this many bytes.
@@ -49,7 +51,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 class Parts:
     """Views of the rows. Sequences stay in one part, so only several calls on them run side by side."""
 
-    def __init__(self, shards: Shards, params_bytes: int) -> None:
+    def __init__(self, shards: Shards, params_bytes: int = _USUAL_PARAMS) -> None:
         n_parts = worth_threads(shards.n_rows, params_bytes, threads.available(shards.mesh))
         self._mesh, self._parts = shards.mesh, [shards]
         if n_parts > 1 and not isinstance(shards.data, Sequences):

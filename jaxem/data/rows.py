@@ -33,7 +33,8 @@ RESTARTS = "jaxem_restarts"
 # Only rows that each take a large part of the memory budget come in shorter chunks.
 SHORTEST_CHUNK = 240
 # A CPU chunk should stay in the last cache level, yet be long enough for a product to use every core.
-_CPU_BYTES, _CPU_ROWS = 8 << 20, (SHORTEST_CHUNK, 8192)
+# The longest holds a start's sample whole, which saves compiling loops over it.
+_CPU_BYTES, _CPU_ROWS = 8 << 20, (SHORTEST_CHUNK, 8448)
 # But a thread's chunk should stay in its own core's cache. On a few cores, cheap rows also do better on just one.
 _FEW_CORES, _CHEAP_ROW_BYTES, _SHORT_CHUNK = 2, 600, 496
 # An accelerator's chunk should be long enough to hide the launches.
@@ -166,6 +167,10 @@ class Rows:
         finite = jnp.isfinite(ravel_pytree(values)[0]).all()
         count = lax.psum(finite.astype(working_dtype()), RESTARTS)
         return jax.tree.map(lambda leaf: divide_or(lax.psum(jnp.where(finite, leaf, 0), RESTARTS), count, 1), values)
+
+    def refuse_mosaic(self, owner: str) -> None:
+        if self.implementation == "mosaic":
+            raise ValueError(f'{owner} has no Mosaic kernel for this data. Use implementation="auto" or "xla".')
 
     def guess_cost(self, params: Any) -> tuple[int, int]:
         """The bytes for `sum`, for an unknown model. A row seldom needs more than a few numbers for each parameter."""

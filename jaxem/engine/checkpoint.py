@@ -92,8 +92,9 @@ class Keeper:
         header, saved = archive.read(self._path, _KIND)
         for name, own in self._identity.items():
             if (other := header.get("fit", {}).get(name)) != own:
+                what = {"data": "other data", "group size": "another number of restarts in memory together"}
                 raise ValueError(
-                    f"The checkpoint {self._path} is of a fit with {'other' if name == 'data' else 'another'} {name}: "
+                    f"The checkpoint {self._path} is of a fit with {what.get(name, f'another {name}')}: "
                     f"it has {other}, and this fit {own}. Use another path, or delete the file to start again."
                 )
         arrays = _by_name(blank)

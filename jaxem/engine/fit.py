@@ -57,7 +57,7 @@ def fit(
     sample_weight: Any = None,
     n_init: int = 4,
     max_iter: int = 1000,
-    tol: float | Array | Change = 1e-6,
+    tol: float | Array = 1e-6,
     accelerate: bool | Literal["auto"] = "auto",
     gradient: Literal["implicit", "unrolled"] = "implicit",
     race: Race | Literal["auto"] | None = "auto",

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxem.data.blocks import Blocks
-from jaxem.data.parts import Parts
+from jaxem.data.parts import Parts, aligned_empty
 from jaxem.data.rows import Rows
 from jaxem.data.shards import compute
 from jaxem.engine.loop import Group, runs_alone, side_by_side, waiting
@@ -29,17 +29,23 @@ def hosted_turns(
 ) -> tuple[Group, bool]:
     """The group after at most `turns` passes, and whether any restart needs another."""
     live = alone = np.zeros(plan.group, bool)
-    zeros = jax.tree.map(
-        lambda leaf: np.zeros((plan.group, *leaf.shape), leaf.dtype), (plan.shapes[1], np.zeros((), working_dtype()))
-    )
-    for turn in range(turns + 1):  # The first only finds out who is waiting.
-        teams = _teams(np.flatnonzero(live & ~alone), plan.widths[0]) + _teams(np.flatnonzero(live & alone), 1)
-        sums = _fill(zeros, teams, rows, setup, group.runs) if turn else zeros
-        group, queue = compute(_advance, None, plan, setup, tol, group, until, live, sums)
-        live, alone = on_host(queue)
+    like = plan.shapes[1], np.zeros((), working_dtype())
+    sums = jax.tree.map(lambda leaf: np.zeros((plan.group, *leaf.shape), leaf.dtype), like)
+    # The host writes the history, which a compiled call would copy in each turn.
+    runs, history = group.runs, aligned_empty(group.history.shape, group.history.dtype)
+    history[:] = group.history
+    for turn in range(turns + 1):
+        if turn:  # The first only finds out who is waiting.
+            teams = _teams(np.flatnonzero(live & ~alone), plan.widths[0]) + _teams(np.flatnonzero(live & alone), 1)
+            _fill(sums, teams, rows, setup, runs)
+        places = np.asarray(runs.passes)
+        (written,) = np.nonzero(live & (places < history.shape[1]))
+        runs, found = compute(_advance, None, plan, setup, tol, runs, history, until, live, sums)
+        entries, live, alone = on_host(found)
+        history[written, places[written]] = entries[written]
         if not live.any():
             break
-    return group, bool(live.any())
+    return Group(runs, jax.device_put(history)), bool(live.any())
 
 
 def _teams(members: np.ndarray, width: int) -> list[np.ndarray]:
@@ -48,14 +54,13 @@ def _teams(members: np.ndarray, width: int) -> list[np.ndarray]:
     return [team for part in parts for team in ([np.resize(part, width)] if 2 * len(part) > width else part[:, None])]
 
 
-def _fill(table: Any, teams: list[np.ndarray], rows: Blocks | Parts, setup: Setup, runs: Run) -> Any:
+def _fill(table: Any, teams: list[np.ndarray], rows: Blocks | Parts, setup: Setup, runs: Run) -> None:
     """Writes the sums of one pass into the places of the teams' members."""
     members = on_host((runs.params, runs.number, runs.passes))
     totals = rows.totals(_sums, lambda part: [(setup, take(members, team), np.uint32(part)) for team in teams])
     for team, sums in zip(teams, totals, strict=True):
         for column, values in zip(*map(jax.tree.leaves, (table, sums)), strict=True):
             column[team] = values
-    return table
 
 
 def _sums(rows: Rows, setup: Setup, team: tuple, part: Array) -> Any:
@@ -67,9 +72,9 @@ def _sums(rows: Rows, setup: Setup, team: tuple, part: Array) -> Any:
 
 
 def _advance(
-    plan: Plan, setup: Setup, tol: Array, group: Group, until: Array, live: Array, sums: Any
-) -> tuple[Group, tuple[Array, Array]]:
-    """The group after the M steps of those that were `live`; and who now waits for a pass, and who for its own."""
+    plan: Plan, setup: Setup, tol: Array, runs: Run, history: Array, until: Array, live: Array, sums: Any
+) -> tuple[Run, tuple[Array, Array, Array]]:
+    """The runs after those that were `live` have stepped; their entries; who now waits for a pass, and who alone."""
     model, rules = setup.model, plan.rules(setup, tol)
 
     def step(own: tuple[Array, Run, Any]) -> tuple[Run, Array, Array]:
@@ -77,7 +82,5 @@ def _advance(
         run, entry = lax.cond(live, lambda: advance(model, None, rules, run, *sums), lambda: (run, sums[1]))
         return run, entry, runs_alone(model, run) if plan.widths[0] > 1 else jnp.asarray(False)
 
-    runs, entries, alone = lax.map(step, (live, group.runs, sums))
-    here = live[:, None] & (jnp.arange(rules.max_iter) == group.runs.passes[:, None])
-    group = Group(runs, jnp.where(here, entries[:, None], group.history))
-    return group, (waiting(group, rules, until), alone)
+    runs, entries, alone = lax.map(step, (live, runs, sums))
+    return runs, (entries, waiting(Group(runs, history), rules, until), alone)

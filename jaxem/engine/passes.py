@@ -17,8 +17,7 @@ def local_sums(model: Model, params: Params, rows: Rows, key: Array | None = Non
     """The statistics and bound of one device's rows, without the prior. Only a stochastic model is given a key."""
     if hasattr(model, "sweep"):
         return model.sweep(params, rows)
-    if rows.implementation == "mosaic":
-        raise ValueError(f'{type(model).__name__} has no Mosaic kernel. Use implementation="auto" or "xla".')
+    rows.refuse_mosaic(type(model).__name__)
 
     def chunk_sums(*arguments: Any) -> tuple[Stats, Array]:
         stats, bound = model.e_step(params, *arguments)

@@ -76,6 +76,8 @@ def make_plan(sizes: Static, setup: Setup) -> Plan:
     params_bytes = size_in_bytes(params)
     threaded = worth_threads(n_rows, params_bytes, n_threads) > 1 and not is_generalised(setup.model)
     group, widths = schedule(ceil_div(n_init, n_lanes), length, params_bytes, state_bytes * n_lanes)
+    if threaded and getattr(setup.model, "sequential", False):  # Sequences are not cut, so each thread takes a restart.
+        threaded, widths = group > 1, (1,)
     leaves, structure = jax.tree.flatten(shapes)
     return Plan(settings, give_up, group * n_lanes, widths, threaded, (tuple(leaves), structure))
 

@@ -77,6 +77,7 @@ class Job:
     def advance(self, group: Group, until: Any, width: int, turns: int = _NO_PAUSE) -> tuple[Group, Any]:
         """The group after at most `turns` turns, and whether this loop has more to do."""
         if self._hosted is not None:
+            turns = 1 if isinstance(self._hosted, Blocks) else turns  # Reading a pass can take any time.
             return hosted_turns(self._hosted, self.plan, self.setup, self.tol, group, until, turns)
         return loop(width, self.source, self.plan, self.setup, self.tol, group, until, np.int32(turns))
 

@@ -9,14 +9,16 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from jaxem import threads
 from jaxem.data import hosts
+from jaxem.data.parts import Parts, worth_threads
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards, differentiable
 from jaxem.engine.inputs import accept_params, check_key, check_placement, check_prior, explain, load
-from jaxem.engine.model import Model, Params, Stats, freeze, is_stochastic, thaw
+from jaxem.engine.model import Model, Params, Stats, freeze, is_generalised, is_stochastic, thaw
 from jaxem.engine.passes import local_sums, log_prior, maximise
 from jaxem.engine.setup import set_up
-from jaxem.trees import Static, is_traced
+from jaxem.trees import Static, is_traced, is_tracing, size_in_bytes
 
 
 def e_step(
@@ -71,8 +73,10 @@ def _run(with_m_step: bool, model: Model, params: Params, key: Any, data: Any, s
     with hosts.together(source.mesh):
         check_prior(model, example)
         params = accept_params(model, params, example)
-    step = _in_memory if isinstance(source, Shards) else _out_of_core
-    result, bound = source.release(step(with_m_step, source, frozen, params, key))
+    cut = not is_traced((source, frozen, params, key)) and not is_tracing() and not is_generalised(model)
+    cut = cut and worth_threads(source.n_rows, size_in_bytes(params), threads.available(source.mesh)) > 1
+    step = _in_memory if isinstance(source, Shards) and not cut else _from_host
+    result, bound = source.release(step(with_m_step, source.resident() if cut else source, frozen, params, key))
     if not is_traced(bound) and not (np.isfinite(seen := float(bound)) and seen):
         with hosts.together(source.mesh):
             explain(model, parts, allow_all_zero=not with_m_step)
@@ -100,9 +104,8 @@ def _in_memory(with_m_step: bool, *arguments: Any) -> tuple[Any, Array]:
     return differentiable(step, *arguments)
 
 
-def _out_of_core(with_m_step: bool, blocks: Any, frozen: Any, params: Params, key: Any) -> tuple[Any, Array]:
-    frozen = set_up(blocks, frozen).frozen
-    (sums,) = blocks.totals(
-        _sums, lambda block: [(frozen, params, key if key is None else jax.random.fold_in(key, block))]
-    )
-    return blocks.compute(_finish, Static(with_m_step), frozen, params, sums)
+def _from_host(with_m_step: bool, source: Any, frozen: Any, params: Params, key: Any) -> tuple[Any, Array]:
+    frozen = set_up(source, frozen).frozen
+    rows = Parts(source, size_in_bytes(params)) if isinstance(source, Shards) else source
+    (sums,) = rows.totals(_sums, lambda part: [(frozen, params, key if key is None else jax.random.fold_in(key, part))])
+    return source.compute(_finish, Static(with_m_step), frozen, params, sums)

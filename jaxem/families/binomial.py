@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxem.data.dataset import Dataset
 from jaxem.engine.inputs import check_count
-from jaxem.families.family import ByComponent, Table
+from jaxem.families.evaluator import ByComponent
+from jaxem.families.family import Table
 from jaxem.families.priors import Beta, Dirichlet
 from jaxem.families.tallies import Cells, Tallies, check_counts, unless_counts
 from jaxem.kernels.xla.layout import entrywise

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float
 from jaxem.data.convert import as_floats
 from jaxem.data.memory import check_fits
 from jaxem.engine.model import Params, Stats
-from jaxem.families.family import Family, Responsibilities, Table
+from jaxem.families.family import Responsibilities, Table
 from jaxem.families.fixed import check_names, held
+from jaxem.families.hooked import Hooked
 from jaxem.families.priors import Weak
 from jaxem.trees import is_traced, take, working_dtype
 
@@ -22,7 +23,7 @@ _COPIES = 16
 
 
 @dataclass(frozen=True)
-class BuiltIn(Family):
+class BuiltIn(Hooked):
     """A subclass writes `evaluator`, from which its densities and statistics follow."""
 
     _: KW_ONLY

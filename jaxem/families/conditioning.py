@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxem.data.convert import as_floats
-from jaxem.families.family import ByComponent, Family, Table
+from jaxem.families.evaluator import ByComponent
+from jaxem.families.family import Family, Table
 from jaxem.families.gaussian import Gaussian, GaussianParams
 from jaxem.families.low_rank import LowRankGaussian
 from jaxem.families.product import Product

@@ -14,15 +14,9 @@ from jaxem.data.dataset import Labelled
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Params, Stats
 from jaxem.families.builtin import BuiltIn
-from jaxem.families.family import (
-    ByComponent,
-    Evaluated,
-    Evaluator,
-    Family,
-    PerComponent,
-    Responsibilities,
-    Table,
-)
+from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
+from jaxem.families.family import PerComponent, Responsibilities, Table
+from jaxem.families.hooked import Hooked
 from jaxem.kernels.dispatch import polynomial_moments, takes_kernel
 from jaxem.kernels.forms import Polynomial
 from jaxem.kernels.frame import condition_limit
@@ -39,7 +33,7 @@ _ROUNDINGS = 128
 _SMALL_PASS = 1 << 18
 
 
-class ExponentialFamily(Family):
+class ExponentialFamily(Hooked):
     """ln p(x | θ_k) = log_base(x) + η_k · features(x) − A_k.
 
     Subclass it as a frozen dataclass, and write `features`, `natural`, `from_moments` and, unless it is zero,
@@ -164,7 +158,7 @@ class TwoForms(BuiltIn, ExponentialFamily):
 
     def sweep(self, params: Params, log_weights: PerComponent, rows: Rows) -> tuple[PerComponent, Stats, Array]:
         if isinstance(rows.data, Labelled):
-            return Family.sweep(self, params, log_weights, rows)
+            return Hooked.sweep(self, params, log_weights, rows)
 
         def by_products() -> tuple[PerComponent, Stats, Array]:
             mass, sums, log_likelihood = ExponentialFamily.sweep(self, params, log_weights, rows)

@@ -13,8 +13,10 @@ from jaxem.data.dataset import Dataset
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Health
 from jaxem.families.builtin import check_positive
+from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.exponential import Sums, TwoForms
-from jaxem.families.family import ByComponent, Evaluated, Evaluator, PerComponent, Table, health, say
+from jaxem.families.family import PerComponent, Table
+from jaxem.families.mass import health, say
 from jaxem.families.priors import GammaPrior
 from jaxem.kernels.special import digamma_gap, excess, shape_from_gap, solve_positive, stirling
 from jaxem.kernels.xla.layout import ROWS_FIRST, entrywise

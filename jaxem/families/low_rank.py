@@ -17,9 +17,11 @@ from jaxem.engine.model import Chart, Health
 from jaxem.families import floor
 from jaxem.families.builtin import BuiltIn, check_positive
 from jaxem.families.covariance import STRUCTURES, Structure
-from jaxem.families.family import ByComponent, Evaluated, Evaluator, PerComponent, Table, health, say
+from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
+from jaxem.families.family import PerComponent, Table
 from jaxem.families.gaussian import Gaussian
 from jaxem.families.least_squares import Residuals
+from jaxem.families.mass import health, say
 from jaxem.kernels.jacobi import diagonalise
 from jaxem.kernels.linalg import diagonal, factor
 from jaxem.kernels.xla.layout import materialise

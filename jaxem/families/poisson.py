@@ -13,17 +13,10 @@ from jaxem.data.dataset import Dataset
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart
 from jaxem.families.columns import ColumnSums, filled
+from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.exponential import Sums, TwoForms
-from jaxem.families.family import (
-    EMPTY_ROWS,
-    ByComponent,
-    Evaluated,
-    Evaluator,
-    PerComponent,
-    Responsibilities,
-    Table,
-    say,
-)
+from jaxem.families.family import PerComponent, Responsibilities, Table
+from jaxem.families.mass import EMPTY_ROWS, say
 from jaxem.families.priors import GammaPrior
 from jaxem.families.tallies import START_COUNT, check_counts, unless_counts
 from jaxem.kernels.special import deviance, log_factorial, safe_log, safe_sqrt, stirling_of_count

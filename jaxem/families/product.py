@@ -14,16 +14,17 @@ from jaxtyping import Array, Float, Int
 from jaxem.data.dataset import Dataset
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Health
-from jaxem.families.adopted import as_family
-from jaxem.families.family import ByComponent, Evaluated, Evaluator, Family, PerComponent, Responsibilities, Table
+from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
+from jaxem.families.family import PerComponent, Responsibilities, Table
 from jaxem.families.fixed import check_names
+from jaxem.families.hooked import Hooked, hooked
 from jaxem.families.priors import Weak
 from jaxem.trees import divide_or
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Product(Family):
+class Product(Hooked):
     """The parameters are a tuple, with those of each family.
 
     A name in `fixed` applies to every family that has it. A prior on the components is a tuple with one, or None,
@@ -117,8 +118,8 @@ class Product(Family):
         return self._join(self._each("sample", params, jax.random.split(key, len(params)), self._same(labels)))
 
     def expected(self, params: tuple, x: Table, resp: ByComponent) -> Table:
-        def own(family: Family, params: Any, table: Table) -> Table:
-            return table if type(family).expected is Family.expected else family.expected(params, table, resp)
+        def own(family: Hooked, params: Any, table: Table) -> Table:
+            return table if type(family).expected is Hooked.expected else family.expected(params, table, resp)
 
         return self._join(tuple(map(own, self.families, params, self._split(x))))
 
@@ -165,7 +166,7 @@ class Product(Family):
         if not isinstance(prior, tuple | list) or len(prior) != len(self.families):
             raise TypeError(f"The prior of this Product is a tuple of {len(self.families)} priors, not {prior!r}.")
         own = [tuple(name for name in fixed if name in fields) for fields in names]
-        product = replace(self, families=tuple(map(as_family, self.families)))
+        product = replace(self, families=tuple(map(hooked, self.families)))
         return replace(self, families=product._each("constrained", own, prior))
 
     def check_prior(self, dims: int) -> None:

@@ -17,17 +17,10 @@ from jaxem.engine.model import Chart, Health
 from jaxem.families import floor
 from jaxem.families.builtin import BuiltIn, check_positive
 from jaxem.families.columns import ColumnSums, column_means
-from jaxem.families.family import (
-    ByComponent,
-    Evaluated,
-    Evaluator,
-    PerComponent,
-    Responsibilities,
-    Table,
-    health,
-    say,
-)
+from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
+from jaxem.families.family import PerComponent, Responsibilities, Table
 from jaxem.families.least_squares import Residuals
+from jaxem.families.mass import health, say
 from jaxem.kernels.linalg import diagonal, factor, with_diagonal
 from jaxem.kernels.xla.layout import BY_COMPONENT
 from jaxem.precision import matmul

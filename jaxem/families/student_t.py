@@ -14,8 +14,10 @@ from jaxem.data.dataset import Dataset
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Health
 from jaxem.families.builtin import BuiltIn, check_positive
-from jaxem.families.family import ByComponent, Evaluated, Evaluator, PerComponent, Table, say
+from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
+from jaxem.families.family import PerComponent, Table
 from jaxem.families.gaussian import Gaussian, GaussianParams, GaussianStats
+from jaxem.families.mass import say
 from jaxem.kernels.linalg import outer
 from jaxem.kernels.special import digamma_gap, excess, shape_from_gap, stirling
 from jaxem.kernels.xla import centred

@@ -11,8 +11,10 @@ from jaxem.data.checks import check_finite, check_observed, refuse
 from jaxem.data.dataset import Dataset
 from jaxem.engine.model import Chart, Params
 from jaxem.families.columns import filled
+from jaxem.families.evaluator import Evaluated, Evaluator
 from jaxem.families.exponential import Sums, TwoForms
-from jaxem.families.family import Evaluated, Evaluator, PerComponent, Responsibilities, Table, at_an_end, say
+from jaxem.families.family import PerComponent, Responsibilities, Table
+from jaxem.families.mass import at_an_end, say
 from jaxem.families.priors import Dirichlet
 from jaxem.kernels.special import deviance, log_factorial, safe_log, safe_sqrt, stirling_of_count
 from jaxem.kernels.xla.layout import entrywise

@@ -14,8 +14,10 @@ from jaxtyping import Array, Float, Int
 from jaxem.data.checks import blocks, check_finite
 from jaxem.data.dataset import Dataset
 from jaxem.engine.model import Chart, Health
+from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.exponential import Sums, TwoForms
-from jaxem.families.family import ByComponent, Evaluated, Evaluator, PerComponent, Table, health, say
+from jaxem.families.family import PerComponent, Table
+from jaxem.families.mass import health, say
 from jaxem.kernels.special import safe_sqrt
 from jaxem.trees import divide_or
 
@@ -25,6 +27,8 @@ _LENGTH_ERROR = 0.01
 _LEAST_GAP = 1e-10
 # The density of the angle is integrated over this many standard deviations each way, at this many points.
 _REACH, _NODES = 14, 96
+# An angle is drawn from a table of this many cells, a power of two.
+_CELLS = 4096
 
 
 class VonMisesFisherParams(NamedTuple):
@@ -229,10 +233,10 @@ class _Angle:
         mean = (shares * self._gaps).sum(1)
         return mean, (shares * jnp.square(self._gaps - mean[:, None])).sum(1)
 
-    def draw(self, key: Array, labels: Array, n_cells: int = 4096) -> Array:
-        ends = jnp.cumsum(jax.nn.softmax(self._at((jnp.arange(n_cells) + 0.5) / n_cells)[1], axis=1), axis=1)
+    def draw(self, key: Array, labels: Array) -> Array:
+        ends = jnp.cumsum(jax.nn.softmax(self._at((jnp.arange(_CELLS) + 0.5) / _CELLS)[1], axis=1), axis=1)
         which, within = jax.random.uniform(key, (2, len(labels)), ends.dtype)
         cell = jnp.zeros_like(labels)
-        for bit in reversed(range(n_cells.bit_length() - 1)):  # A binary search in each row's own table.
+        for bit in reversed(range(_CELLS.bit_length() - 1)):  # A binary search in each row's own table.
             cell += (ends[labels, cell + (1 << bit) - 1] < which * ends[labels, -1]) << bit
-        return self._low[labels, 0] + self._width[labels, 0] * (cell + within) / n_cells
+        return self._low[labels, 0] + self._width[labels, 0] * (cell + within) / _CELLS

@@ -6,7 +6,6 @@ no term is larger than the result (Loader, 2000).
 
 import math
 from collections.abc import Callable
-from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +41,7 @@ def safe_sqrt(values: Array) -> Array:
 
 
 def _series(coefficients: np.ndarray, x: Array) -> Array:
-    return reduce(lambda total, term: total * x + term, coefficients[::-1].tolist(), jnp.zeros_like(x))
+    return jnp.polyval(coefficients[::-1].astype(x.dtype), x)
 
 
 def excess(ratio: Array, change: Array) -> Array:

@@ -14,15 +14,12 @@ from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset, table_of
 from jaxem.data.rows import Rows
 from jaxem.engine.model import INIT_ROWS, Chart, Health, Params, Stats
-from jaxem.families.adopted import as_family
-from jaxem.families.builtin import BuiltIn
 from jaxem.families.family import Family, PerComponent
 from jaxem.families.fixed import as_names, held, refuse_own_start
+from jaxem.families.hooked import Hooked, hooked
 from jaxem.families.priors import Dirichlet, Prior
 from jaxem.families.tallies import check_sums
-from jaxem.kernels.special import safe_log
-from jaxem.models.starts import best_pairs, partition
-from jaxem.precision import matmul
+from jaxem.models.starts import partition
 from jaxem.trees import divide_or, is_traced, one_hot, per_row
 
 # A component with less than this share of the mass is empty: its statistics may have underflowed.
@@ -39,9 +36,11 @@ class Components(ABC):
     fixed: tuple[str, ...]
     _active: Any
 
-    # The fields of the parameters that are not the family's, and what the components are called.
+    # The fields of the parameters that are not the family's, what the components are called, and how many axes
+    # of that length the prior on the weights may have.
     _own_fields: ClassVar[tuple[str, ...]]
     _noun: ClassVar[str]
+    _weight_axes: ClassVar[int]
 
     @property
     def size(self) -> int:
@@ -52,38 +51,15 @@ class Components(ABC):
         """The parameters of these components, in this order."""
 
     @abstractmethod
-    def _shares(self, params: Any) -> PerComponent:
+    def shares(self, params: Any) -> PerComponent:
         """About how many of the rows each component has."""
 
-    def resized(self, size: int) -> Self:
-        return replace(self, **{f"n_{self._noun}": size})  # type: ignore[type-var]
-
-    @property
-    def can_pad(self) -> bool:
-        """A prior would count the unused components, and only a built-in family says which axes are theirs."""
-        return self.prior is None and all(
-            isinstance(own, BuiltIn) for own in getattr(self.family, "families", [self.family])
-        )
-
-    def padded(self, size: int) -> Self:
-        """The same model with further components that it never uses. How many it does use is then traced."""
-        return replace(self.resized(size), _active=float(self.size))  # type: ignore[type-var]
-
-    @property
-    def n_active(self) -> int:
-        return self.size if self._active is None else int(self._active)
+    def resized(self, size: int, active: float | None = None) -> Self:
+        """The model with so many components. If it uses only the first `active`, that number is traced."""
+        return replace(self, **{f"n_{self._noun}": size}, _active=active)  # type: ignore[type-var]
 
     def widened(self, params: Any) -> Any:
-        return params._replace(components=self._family.widened(params.components, self._shares(params)))
-
-    def matching(self, params: Any, like: Any, x: Array) -> Array:
-        """The order in which the components of `params` share the rows of `x` most as those of `like` do."""
-
-        def posterior(params: Any) -> Array:
-            logits = self._family.scores(params.components, safe_log(self._shares(params)), Rows(x), jnp.transpose)
-            return jax.nn.softmax(logits)
-
-        return best_pairs(-matmul(posterior(like).T, posterior(params)))
+        return params._replace(components=self._family.widened(params.components, self.shares(params)))
 
     def _check_arguments(self) -> None:
         if isinstance(self.family, str | type):
@@ -116,6 +92,11 @@ class Components(ABC):
     def _used(self) -> Any:
         return True if self._active is None else jnp.arange(self.size) < self._active
 
+    def check_prior(self, dims: int) -> None:
+        if self._weights_prior is not None:
+            self._weights_prior.checked((self.size,) * self._weight_axes)
+        self._family.check_prior(dims)
+
     def check_data(self, dataset: Dataset) -> None:
         whole = dataset.whole and self._active is None  # In a sweep over sizes, too large a one only collapses.
         if whole and dataset.n_rows < self.size:
@@ -136,7 +117,7 @@ class Components(ABC):
     def _survey_family(self, sample: Rows, rows: Rows) -> Any:
         return self._family.survey(bare(sample), bare(rows))
 
-    def _prepared_family(self, sample: Rows, found: Any) -> Family:
+    def _prepared_family(self, sample: Rows, found: Any) -> Hooked:
         return self._family.prepare(bare(sample), found, self.size)
 
     def _start(self, x: Array, weights: Array, labels: Array) -> tuple[PerComponent, Params]:
@@ -162,7 +143,7 @@ class Components(ABC):
         return self._family.check_params(components, self.size, None if dataset is None else dataset.dims)
 
     @property
-    def _family(self) -> Family:
+    def _family(self) -> Hooked:
         """The family, told of its share of `fixed` and `prior`."""
         if not isinstance(self.prior, Prior | None):
             raise TypeError(f"prior must be a jaxem.Prior(weights, components), not a {type(self.prior).__name__}.")
@@ -171,7 +152,7 @@ class Components(ABC):
                 f"Prior.weights must be a Dirichlet or None, not {self._weights_prior!r}. Did you mean components=?"
             )
         fixed = tuple(name for name in self.fixed if name not in self._own_fields)
-        return as_family(self.family).constrained(fixed, self.prior and self.prior.components)
+        return hooked(self.family).constrained(fixed, self.prior and self.prior.components)
 
     @property
     def _weights_prior(self) -> Dirichlet | None:

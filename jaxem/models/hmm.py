@@ -19,7 +19,8 @@ from jaxem.data.sequences import as_sequences, by_sequence, holds_several, total
 from jaxem.data.stream import Stream
 from jaxem.engine.inputs import batches_of, check_count, read
 from jaxem.engine.model import Chart, Params, Stats, freeze, thaw
-from jaxem.families.family import Family, at_an_end, say
+from jaxem.families.family import Family
+from jaxem.families.mass import at_an_end, say
 from jaxem.families.priors import Dirichlet, Prior
 from jaxem.kernels.chain import Chain
 from jaxem.kernels.special import infinite_if_impossible
@@ -84,6 +85,7 @@ class HMM(Components):
     sequential: ClassVar[bool] = True
     _own_fields: ClassVar[tuple[str, ...]] = ("initial", "transition")
     _noun: ClassVar[str] = "states"
+    _weight_axes: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         check_count("n_states", self.n_states)
@@ -157,9 +159,7 @@ class HMM(Components):
         return HMMParams(shares, transition, components)
 
     def admit(self, params: HMMParams) -> HMMParams:
-        return self.hold(
-            params._replace(components=self._family.admit(params.components, self._shares(params))), params
-        )
+        return self.hold(params._replace(components=self._family.admit(params.components, self.shares(params))), params)
 
     def sweep(self, params: HMMParams, rows: Rows) -> tuple[HMMStats, Array]:
         steps, weights = _without_weights(rows)
@@ -176,8 +176,7 @@ class HMM(Components):
         return HMMStats(firsts, jnp.nan_to_num(pairs), *rest), bound
 
     def chain(self, params: HMMParams, rows: Rows) -> Chain:
-        if rows.implementation == "mosaic":
-            raise ValueError('HMM has no Mosaic kernel. Use implementation="auto" or "xla".')
+        rows.refuse_mosaic("HMM")
         size = _COPIES * (len(rows) + self.n_states) * self.n_states * params.initial.dtype.itemsize
         check_fits(
             size,
@@ -198,7 +197,7 @@ class HMM(Components):
         family_chart = self._family.chart  # type: ignore[attr-defined]
 
         def chart(params: HMMParams) -> Chart:
-            shares = self._shares(params)
+            shares = self.shares(params)
             # Many of these probabilities fall steadily to zero, so a small one must count for little.
             parts = (
                 simplex_chart(params.initial, 0.01 * params.initial + 1e-20),
@@ -210,12 +209,7 @@ class HMM(Components):
         return chart
 
     def leeway(self, params: HMMParams) -> Array | float:
-        return self._family.leeway(params.components, self._shares(params))
-
-    def check_prior(self, dims: int) -> None:
-        if self._weights_prior is not None:
-            self._weights_prior.checked((self.n_states, self.n_states))
-        self._family.check_prior(dims)
+        return self._family.leeway(params.components, self.shares(params))
 
     def _check_distinct(self, table: Dataset) -> None:
         """States can differ in what follows them, so there may be more of them than of distinct values."""
@@ -236,7 +230,7 @@ class HMM(Components):
         return HMMParams(params.initial[index], params.transition[index][:, index], components)
 
     def boundary(self, params: HMMParams, n_rows: Array) -> HMMParams:
-        rows = self._shares(params) * n_rows
+        rows = self.shares(params) * n_rows
         initial, transition = at_an_end(params.initial, 10.0), at_an_end(params.transition, rows[:, None])
         return HMMParams(initial, transition, self._family.boundary(params.components, rows))
 
@@ -255,7 +249,7 @@ class HMM(Components):
         dataset = narrowed(read(self, data), fitted=False)
         return by_sequence(score_dataset(scorer, self, params, dataset), dataset.data.first)
 
-    def _shares(self, params: HMMParams) -> Array:
+    def shares(self, params: HMMParams) -> Array:
         """The mean of the first two steps from a uniform start."""
         shares = jnp.ones_like(params.initial) * self._used
         return (shares + matmul(shares, params.transition)) / (2 * shares.sum())

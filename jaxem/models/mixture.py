@@ -14,7 +14,8 @@ from jaxem.data.rows import Rows
 from jaxem.engine.inputs import as_rows, check_count, read
 from jaxem.engine.model import Chart, Params, Stats, freeze, thaw
 from jaxem.families import conditioning
-from jaxem.families.family import EMPTY_ROWS, Family, say
+from jaxem.families.family import Family
+from jaxem.families.mass import EMPTY_ROWS, say
 from jaxem.families.priors import Prior
 from jaxem.kernels.special import safe_log
 from jaxem.kernels.xla.layout import ROWS_FIRST, Logits
@@ -78,6 +79,7 @@ class Mixture(Components, FiniteLatent):
 
     _own_fields: ClassVar[tuple[str, ...]] = ("weights",)
     _noun: ClassVar[str] = "components"
+    _weight_axes: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         check_count("n_components", self.n_components)
@@ -185,11 +187,6 @@ class Mixture(Components, FiniteLatent):
     def leeway(self, params: MixtureParams) -> Array | float:
         return self._family.leeway(params.components, params.weights)
 
-    def check_prior(self, dims: int) -> None:
-        if self._weights_prior is not None:
-            self._weights_prior.checked((self.n_components,))
-        self._family.check_prior(dims)
-
     def check_rows(self, dataset: Dataset) -> None:
         known.check(dataset, self.n_components)
         super().check_rows(dataset)
@@ -222,7 +219,7 @@ class Mixture(Components, FiniteLatent):
         labels = jax.random.choice(label_key, self.n_components, (len(data),), p=params.weights)
         return self._family.simulate(params.components, row_key, labels, ROWS_FIRST.read(data, working_dtype()))
 
-    def _shares(self, params: MixtureParams) -> Array:
+    def shares(self, params: MixtureParams) -> Array:
         return params.weights
 
 

@@ -24,9 +24,10 @@ from jaxem.engine.model import Chart
 from jaxem.families import floor
 from jaxem.families.builtin import check_positive
 from jaxem.families.columns import ColumnSums
-from jaxem.families.family import PerComponent, say
+from jaxem.families.family import PerComponent
 from jaxem.families.fixed import check_names, held, refuse_own_start
 from jaxem.families.gaussian import Gaussian, GaussianParams
+from jaxem.families.mass import say
 from jaxem.families.priors import NormalInverseWishart
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, product, symmetric, times, with_diagonal
 from jaxem.kernels.special import digamma_gap, gamma_divergence

@@ -181,11 +181,12 @@ class Estimator(BaseEstimator, ABC):
         weight = float(dataset.weighted().weights.sum(dtype=float))
         options: dict[str, Any] = {"n_init": self.n_init, "max_iter": self.max_iter, "progress": self.verbose > 0}
         if self.tol is not None:
-            options |= {"tol": Change(self.tol * self._bound_unit(weight) / weight), "race": None}
+            options["tol"] = Change(self.tol * self._bound_unit(weight) / weight)
         if warm:
             options["init"] = self._params_of(self)
         elif self.init_params is not None or any(getattr(self, f"{n}_init", None) is not None for n in _INITS):
             options["init"] = Starts([self._their_start(dataset, rng) for _ in range(self.n_init)])
+            options["race"] = "auto" if self.tol is None else None  # scikit-learn finishes them all.
         else:
             options["key"] = jax.random.key(rng.randint(2**31))
         result = jax.device_get(fit(model, dataset, **options))

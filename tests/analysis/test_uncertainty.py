@@ -4,6 +4,7 @@ import pytest
 from scipy import differentiate, stats
 
 import jaxem
+from jaxem.analysis.resampling import _matching
 from tests.support import KEY, LINKAGE_COUNTS, LINKAGE_THETA, Linkage, mixture, stream_of
 
 slow = pytest.mark.slow
@@ -96,7 +97,7 @@ def test_the_bootstrap_has_the_same_spread_and_keeps_the_labels():
     spread = free(jax.tree.map(lambda leaf: leaf.std(0), results.params))
     np.testing.assert_allclose(spread, free(jaxem.standard_errors(MODEL, params, x)), rtol=0.25)
     swapped = jax.tree.map(lambda leaf: leaf[::-1], params)
-    assert MODEL.matching(swapped, params, x).tolist() == [1, 0]
+    assert _matching(MODEL, swapped, params, x).tolist() == [1, 0]
 
 
 @slow

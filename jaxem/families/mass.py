@@ -1,0 +1,31 @@
+"""What a component's share of the rows means for its chart, its boundary and its health."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxem.engine.model import Health
+from jaxem.families.family import PerComponent
+
+# A component with fewer rows than this is reported as empty.
+EMPTY_ROWS = 0.01
+
+
+def say(weights: PerComponent) -> PerComponent:
+    """How much each component counts in a chart: its weight, and a little more so that a small one is not ignored."""
+    return weights + 0.01 / len(weights)
+
+
+def at_an_end(probabilities: Array, rows: Any) -> Array:
+    """Whether each is 0 or 1, as far as so many rows can tell."""
+    return jnp.minimum(probabilities, 1 - probabilities) * rows < EMPTY_ROWS
+
+
+def health(at_floor: Array, mass: PerComponent, n_rows: Array, fewest_rows: float) -> Health:
+    """From which spreads (K, directions) are at their floor, and the rows that a component needs."""
+    rows = mass / mass.sum() * n_rows
+    empty = rows < EMPTY_ROWS
+    flat = (at_floor | empty[:, None]).all(0)
+    collapsed = at_floor.all(1) | (rows < jnp.minimum(fewest_rows, n_rows - 0.5))
+    return Health(jnp.where(empty, 0, (at_floor & ~flat).sum(1)), ~empty & collapsed, empty, flat.sum())
