@@ -21,15 +21,9 @@ from jaxem.families import floor, parsimony
 from jaxem.families.builtin import BuiltIn
 from jaxem.families.columns import filled
 from jaxem.families.covariance import STRUCTURES, Structure
-from jaxem.families.family import (
-    EMPTY_ROWS,
-    ByComponent,
-    Evaluated,
-    Evaluator,
-    PerComponent,
-    Table,
-    say,
-)
+from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
+from jaxem.families.family import PerComponent, Table
+from jaxem.families.mass import EMPTY_ROWS, say
 from jaxem.families.priors import NormalInverseWishart
 from jaxem.kernels import gaussian as kernel
 from jaxem.kernels import incomplete
@@ -37,7 +31,8 @@ from jaxem.kernels.forms import Centred
 from jaxem.kernels.frame import Gaussians
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, sandwich, symmetric, times, with_diagonal
 from jaxem.kernels.xla import centred
-from jaxem.precision import matmul
+from jaxem.kernels.xla.layout import materialise
+from jaxem.precision import einsum, matmul
 from jaxem.trees import divide_or, is_traced, one_hot, per_row
 
 T = TypeVar("T")
@@ -48,6 +43,8 @@ _FEW_STEPS = 16
 _CHART_RIDGE = 1e-3
 # A start's variances are widened by this share, so that its matrices are far from singular.
 _START_RIDGE = 1e-3
+# Up to this many factors, one product with them all is quicker than fetching each drawn row's own.
+_FEW_ROOTS = 24
 
 
 class GaussianParams(NamedTuple):
@@ -274,12 +271,17 @@ class Gaussian(BuiltIn):
 
     def sample(self, params: GaussianParams, key: Array, labels: Int[Array, " rows"]) -> Float[Array, "rows dims"]:
         root, means = factor(self.stack(params))[0], params.means
-        noise = jax.random.normal(key, (len(labels), means.shape[1]), means.dtype)
+        # The CPU vectorises one long vector, and not short rows.
+        noise = materialise(jax.random.normal(key, (len(labels) * means.shape[1],), means.dtype))
+        noise = noise.reshape(len(labels), means.shape[1])
 
         def colour(chunk: tuple[Array, Array]) -> Array:
-            return means[chunk[1]] + times(root if len(root) == 1 else root[chunk[1]], chunk[0])
+            z, own = chunk
+            if root.ndim == 3 and 1 < len(root) <= _FEW_ROOTS:
+                return means[own] + materialise(einsum("nj,kij->nki", z, root))[jnp.arange(len(z)), own]
+            return means[own] + times(root if len(root) == 1 else root[own], z)
 
-        return Rows((noise, labels)).map(colour, 2 * root[0].nbytes) if len(labels) else noise
+        return Rows((noise, labels)).map(colour, 2 * root[0].nbytes + means.nbytes) if len(labels) else noise
 
     def take(self, params: GaussianParams, index: Any) -> GaussianParams:
         return GaussianParams(

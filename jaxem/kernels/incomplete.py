@@ -8,9 +8,10 @@ at its mean. So a row costs D² and the cube of its missing entries, and not D³
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -19,6 +20,7 @@ from jaxem.data.dataset import table_of
 from jaxem.data.rows import Rows
 from jaxem.kernels.forms import Centred
 from jaxem.kernels.linalg import Stack
+from jaxem.kernels.xla.layout import materialise
 from jaxem.precision import einsum, matmul
 from jaxem.trees import take
 
@@ -27,6 +29,8 @@ Offsets = Float[Array, "components dims rows"]
 
 # Up to this many columns, a chunk with few gaps is not worth a form of its own.
 _FEW_DIMS = 4
+# Sums over up to this many slots are written out.
+_FEW_SLOTS = 6
 
 
 def row_bytes(form: Centred) -> int:
@@ -59,7 +63,7 @@ class Incomplete:
         else:
             self._precision = matmul(form.whiten.mT, form.whiten)
             offsets, log_det = self._sized(partial(self._fill, offsets))
-            whitened = matmul(form.whiten, offsets)
+            whitened = materialise(matmul(form.whiten, offsets))
         terms = jnp.square(whitened).sum(1) + log_det - math.log(2 * math.pi) * self._missing.sum(0)
         self.offsets = offsets
         self._logits = jnp.where(self._missing.all(0), 0 * form.bias[:, None], form.bias[:, None] - 0.5 * terms)
@@ -70,7 +74,7 @@ class Incomplete:
 
     def moments(self, resp: Float[Array, "components rows"]) -> tuple[Array, Stack]:
         """Σ r E[x − μ] and Σ r E[(x − μ)(x − μ)ᵀ]."""
-        weighted, root = self.offsets * resp[:, None, :], self._form.root
+        weighted, root = materialise(self.offsets * resp[:, None, :]), self._form.root
         if root.ndim == 2:
             return weighted.sum(2), (weighted * self.offsets).sum(2) + root * root * matmul(resp, self._missing.T)
         second = matmul(weighted, self.offsets.mT) + self._sized(partial(self._uncertainty, resp))
@@ -104,10 +108,19 @@ class Incomplete:
         return chosen, -block, jnp.log(pivots).sum(0)
 
     def _fill(self, offsets: Offsets, chosen: Array, inverse: Array, log_det: Array) -> tuple[Offsets, Array]:
-        pull = jnp.where(chosen, matmul(self._precision, offsets)[:, None], 0).sum(2)
-        return offsets - (chosen * (inverse * pull[:, None]).sum(2)[:, :, None]).sum(1), log_det
+        column = (chosen * jnp.arange(chosen.shape[1])[:, None]).sum(1)
+        pull = jnp.take_along_axis(matmul(self._precision, offsets), column[None], 1, mode="promise_in_bounds")
+        shifts = materialise(_over_slots(inverse.swapaxes(0, 1), pull.swapaxes(0, 1)[:, :, None]))
+        return offsets - _over_slots(shifts.swapaxes(0, 1)[:, :, None], chosen), log_det
 
     def _uncertainty(self, resp: Array, chosen: Array, inverse: Array, _: Array) -> Stack:
-        places = chosen.astype(resp.dtype)
-        spread = (inverse[:, :, :, None] * places).sum(2) * resp[:, None, None, :]
-        return einsum("sin,ksjn->kij", places, spread)
+        places, weighted = materialise((chosen.astype(resp.dtype), inverse * resp[:, None, None, :]))
+        spread = materialise(_over_slots(weighted.transpose(1, 2, 0, 3)[:, :, :, None], places))
+        return einsum("skjn,sin->skji", spread, places).sum(0)
+
+
+def _over_slots(a: Array, b: Array) -> Array:
+    """Σ_s a_s b_s over the leading axes. A few terms written out fuse into one loop, unlike a reduction."""
+    if len(a) <= _FEW_SLOTS:
+        return reduce(jnp.add, map(jnp.multiply, a, b))
+    return jax.vmap(jnp.multiply)(a, b).sum(0)
