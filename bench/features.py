@@ -1,6 +1,6 @@
 """Times each feature through each interface beside its best peer: the first call, which compiles, and later ones.
 
-Run `python -m bench.features`, or name some of its groups. A fit has four restarts and `tol=1e-6` in both libraries.
+Run `python -m bench.features`, or name some of its groups. Both libraries get the same restarts and `tol=1e-6`.
 """
 
 import logging
@@ -15,7 +15,7 @@ import numpy as np
 from sklearn import decomposition, mixture
 
 import jaxem
-from bench.measure import timed
+from bench.measure import after_a_rest
 from bench.workloads import Workload, make
 
 KEY = jax.random.key(0)
@@ -121,7 +121,7 @@ GROUPS = {
 
 
 def least(call: Callable[[], object], first: float) -> float:
-    return min(timed(lambda: jax.block_until_ready(call())) for _ in range(5 if first < 1 else 1))
+    return after_a_rest(lambda: jax.block_until_ready(call()), 25 if first < 0.05 else 5 if first < 1 else 1)
 
 
 def main() -> None:

@@ -9,15 +9,15 @@ import jax
 from sklearn.mixture import GaussianMixture
 
 import jaxem
-from bench.measure import timed
+from bench.measure import after_a_rest
 from bench.workloads import WORKLOADS, make
 
 _RESTARTS = 4
 _JOBS = {"small": 1_000, "odd-full": 150_001, "odd-diag": 99_991, "apart-tied": 100_003, "pixels": 20_000}
 
 
-def best(call: Callable[[], object], repeats: int = 3) -> float:
-    return min(timed(lambda: jax.block_until_ready(call())) for _ in range(repeats))
+def best(call: Callable[[], object], repeats: int = 9) -> float:
+    return after_a_rest(lambda: jax.block_until_ready(call()), repeats)
 
 
 def report(job: str, ours: float, theirs: float, note: str = "") -> None:

@@ -18,12 +18,20 @@ from bench.workloads import WORKLOADS
 _SECONDS, _STEPS = 0.8, (4, 300)
 # Each run is timed this often, or one time less if it is slow. The best time counts.
 _REPEATS, _SLOW_SECONDS = 4, 2.0
+# OpenBLAS and OpenMP keep their threads spinning for less than this.
+_REST_SECONDS = 0.25
 
 
 def timed(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
+
+
+def after_a_rest(call: Callable[[], object], repeats: int) -> float:
+    """The least time of some calls. First the threads that another library has left spinning get time to stop."""
+    time.sleep(_REST_SECONDS)
+    return min(timed(call) for _ in range(repeats))
 
 
 def seconds_per_step(run: Run) -> float:

@@ -29,10 +29,13 @@ def available(mesh: Any = None) -> int:
     return 1 if meshed or jax.default_backend() != "cpu" or jax.config.jax_disable_jit else CORES  # type: ignore[attr-defined]
 
 
-def each(function: Callable[[Any], T], items: Iterable[Any], mesh: Any = None) -> Iterator[T]:
-    """Starts `function(item)` for all items at once, and gives the results in their order, on the host."""
+def each(function: Callable[[Any], T], items: Iterable[Any], n_threads: int) -> Iterator[T]:
+    """Starts `function(item)` for all items at once, and gives the results in their order, on the host.
+
+    With `n_threads` of one, the calls are made from this thread.
+    """
     items, wide = list(items), jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    if len(items) == 1 or available(mesh) == 1:
+    if len(items) == 1 or n_threads == 1:
         return map(on_host, list(map(function, items)))
 
     def call(item: Any) -> T:

@@ -119,10 +119,10 @@ def test_each_part_draws_its_own_noise():
 
 
 def test_threads_keep_the_precision_and_pass_on_errors(float64):
-    found = list(threads.each(lambda _: (jnp.zeros(1), threading.get_ident()), range(4)))
+    found = list(threads.each(lambda _: (jnp.zeros(1), threading.get_ident()), range(4), 3))
     assert all(zeros.dtype == np.float64 and thread != threading.get_ident() for zeros, thread in found)
     with pytest.raises(ZeroDivisionError):
-        list(threads.each(lambda number: 1 / number, range(4)))
+        list(threads.each(lambda number: 1 / number, range(4), 3))
 
 
 @pytest.mark.parametrize("n_rows", [1, 63, 65, 70_001, ROWS])

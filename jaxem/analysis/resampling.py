@@ -184,7 +184,7 @@ def _in_blocks(function: Callable, inputs: Any, options: dict, key: Array, count
     def block(first: int) -> Any:
         return _block(function, tuple(options.items()), size, inputs, key, first, min(size, count - first))
 
-    blocks = threads.each(block, range(0, count, size), options.get("mesh"))
+    blocks = threads.each(block, range(0, count, size), threads.available(options.get("mesh")))
     return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks))
 
 

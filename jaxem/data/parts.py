@@ -53,7 +53,7 @@ class Parts:
 
     def __init__(self, shards: Shards, params_bytes: int = _USUAL_PARAMS) -> None:
         n_parts = worth_threads(shards.n_rows, params_bytes, threads.available(shards.mesh))
-        self._mesh, self._parts = shards.mesh, [shards]
+        self._n_threads, self._parts = n_parts, [shards]
         if n_parts > 1 and not isinstance(shards.data, Sequences):
             arrays, count = jax.device_get(((shards.data, shards.weights), shards.count or shards.n_rows))
 
@@ -67,7 +67,7 @@ class Parts:
     def start(self, function: Callable[..., T], calls: Calls, first: int = 0) -> Iterator[list[T]]:
         """Starts `Shards.total` for each part and each of its calls. The parts are numbered from `first`."""
         tasks = [[(part, args) for args in calls(number)] for number, part in enumerate(self._parts, first)]
-        results = threads.each(lambda task: task[0].total(function, *task[1]), chain(*tasks), self._mesh)
+        results = threads.each(lambda task: task[0].total(function, *task[1]), chain(*tasks), self._n_threads)
         return ([next(results) for _ in own] for own in tasks)
 
     def totals(self, function: Callable[..., T], calls: Calls) -> list[T]:

@@ -90,7 +90,7 @@ def fit_many(
         padded = _stack([loaded[index] for index in filled], length)
         return _fit_block(tuple(options.items()), frozen, traced, key, np.array(filled), *padded, len(members))
 
-    found = threads.each(fit_block, blocks, options.get("mesh"))
+    found = threads.each(fit_block, blocks, threads.available(options.get("mesh")))
     trimmed = [take(results, slice(len(members))) for results, (_, members) in zip(found, blocks, strict=True)]
     order = [index for _, members in blocks for index in members]
     joined = jax.tree.map(lambda *leaves: np.concatenate(leaves)[np.argsort(order)], *trimmed)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 
 from jaxem import threads
 from jaxem.data.blocks import Blocks
-from jaxem.data.parts import Parts
+from jaxem.data.parts import Parts, worth_threads
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards
 from jaxem.engine.hosted import hosted_turns
@@ -28,6 +28,8 @@ from jaxem.trees import Static, is_tracing, size_in_bytes
 T = TypeVar("T")
 
 _NO_PAUSE = -1
+# The starts take about as long as this many passes over their sample.
+_START_PASSES = 20
 
 
 class Inputs(NamedTuple):
@@ -67,10 +69,11 @@ class Job:
         return self.plan.widths if self._hosted is None else self.plan.widths[:1]
 
     def open(self, first: Any) -> Group:
-        starts = None
-        if self._threads > 1 and self.plan.group > 1 and self.setup.starts is None:
+        starts, rows = None, _START_PASSES * len(self.setup.sample[1])
+        n_threads = worth_threads(rows, size_in_bytes(self.plan.shapes[0]), min(self._threads, self.plan.group))
+        if n_threads > 1 and self.setup.starts is None:
             numbers = np.minimum(first + np.arange(self.plan.group), self.plan.settings.n_init - 1)
-            found = threads.each(partial(self.source.compute, Setup.start, self.setup), numbers)
+            found = threads.each(partial(self.source.compute, Setup.start, self.setup), numbers, n_threads)
             starts = jax.tree.map(lambda *leaves: np.stack(leaves), *found)
         return self.source.compute(open_group, self.plan, self.setup, first, starts)
 

@@ -31,7 +31,7 @@ from jaxem.kernels.forms import Centred
 from jaxem.kernels.frame import Gaussians
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, sandwich, symmetric, times, with_diagonal
 from jaxem.kernels.xla import centred
-from jaxem.kernels.xla.layout import materialise
+from jaxem.kernels.xla.layout import materialise, standard_normal
 from jaxem.precision import einsum, matmul
 from jaxem.trees import divide_or, is_traced, one_hot, per_row
 
@@ -271,9 +271,7 @@ class Gaussian(BuiltIn):
 
     def sample(self, params: GaussianParams, key: Array, labels: Int[Array, " rows"]) -> Float[Array, "rows dims"]:
         root, means = factor(self.stack(params))[0], params.means
-        # The CPU vectorises one long vector, and not short rows.
-        noise = materialise(jax.random.normal(key, (len(labels) * means.shape[1],), means.dtype))
-        noise = noise.reshape(len(labels), means.shape[1])
+        noise = standard_normal(key, (len(labels), means.shape[1]), means.dtype)
 
         def colour(chunk: tuple[Array, Array]) -> Array:
             z, own = chunk

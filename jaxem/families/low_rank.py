@@ -24,7 +24,7 @@ from jaxem.families.least_squares import Residuals
 from jaxem.families.mass import health, say
 from jaxem.kernels.jacobi import diagonalise
 from jaxem.kernels.linalg import diagonal, factor
-from jaxem.kernels.xla.layout import materialise
+from jaxem.kernels.xla.layout import materialise, standard_normal
 from jaxem.precision import matmul
 from jaxem.trees import divide_or, one_hot, per_row
 
@@ -224,7 +224,8 @@ class LowRankGaussian(BuiltIn):
 
     def sample_with_factors(self, params: LowRankParams, key: Array, labels: Array) -> tuple[Table, Array]:
         dims = params.means.shape[1]
-        noise, factors = jnp.split(jax.random.normal(key, (len(labels), dims + self.n_factors)), [dims], axis=1)
+        drawn = standard_normal(key, (len(labels), dims + self.n_factors), params.means.dtype)
+        noise, factors = jnp.split(drawn, [dims], axis=1)
         rows = params.means[labels] + jnp.sqrt(self._noise(params))[labels] * noise
         return rows + (params.loadings[labels] * factors[:, None]).sum(2), factors
 

@@ -19,6 +19,7 @@ from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import PerComponent, Table
 from jaxem.families.mass import health, say
 from jaxem.kernels.special import safe_sqrt
+from jaxem.kernels.xla.layout import standard_normal
 from jaxem.trees import divide_or
 
 # A row may be this far from unit length, as in half precision. It is then scaled to it.
@@ -144,7 +145,7 @@ class VonMisesFisher(TwoForms):
         """The angle from the mean by its distribution function, and a uniform direction at right angles to it."""
         directions, (angle_key, side_key) = params.directions[labels], jax.random.split(key)
         angle = _Angle(params.concentrations, directions.shape[1]).draw(angle_key, labels)[:, None]
-        side = jax.random.normal(side_key, directions.shape, directions.dtype)
+        side = standard_normal(side_key, directions.shape, directions.dtype)
         side = _unit(side - directions * (side * directions).sum(1, keepdims=True))
         return _unit(jnp.cos(angle) * directions + jnp.sin(angle) * side)
 

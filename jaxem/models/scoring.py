@@ -102,7 +102,7 @@ def _in_slices(scorer: Scorer, shards: Shards, frozen: Any, params: Params) -> t
         return _score(scorer, replace(shards, data=rows, n_rows=length, threaded=n_threads > 1), frozen, params)
 
     out, sound, starts = None, True, [max(min(start, n_rows - length), 0) for start in range(0, n_rows, length)]
-    for start, (values, own) in zip(starts, threads.each(scored, starts), strict=True):
+    for start, (values, own) in zip(starts, threads.each(scored, starts, n_threads), strict=True):
         out = aligned_empty((n_rows, *values.shape[1:]), values.dtype) if out is None else out
         out[start : start + length], sound = values[:n_rows], sound and bool(own)
     return jax.device_put(out), sound

@@ -1,13 +1,16 @@
 """Which way a chunk lies in memory, and the softmax over components that every form ends its scoring with."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxem.precision import einsum
+from jaxem.trees import ceil_div
 
 # Logits always have the rows last, whatever the layout of the chunk.
 Logits = Float[Array, "components rows"]
@@ -79,3 +82,9 @@ def softmax(logits: Logits, weights: Float[Array, " rows"]) -> tuple[Logits, Flo
     scaled = materialise(jnp.exp(logits - top))
     total = scaled.sum(0)
     return scaled * (weights / total), (weights * (top + jnp.log(total))).sum()
+
+
+def standard_normal(key: Array, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+    """`jax.random.normal`, drawn in rows of whole vectors. In an odd shape the CPU takes up to eight times as long."""
+    size, width = math.prod(shape), _VECTOR * _VECTOR
+    return materialise(jax.random.normal(key, (ceil_div(size, width), width), dtype)).ravel()[:size].reshape(shape)
