@@ -17,7 +17,6 @@ from jaxem.data.parts import aligned_empty, worth_threads
 from jaxem.data.placement import Placement, place
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards, differentiable
-from jaxem.data.stream import block_rows
 from jaxem.engine.inputs import accept_params, batches_of, explain, read, streams
 from jaxem.engine.mappings import make_room_to_compile
 from jaxem.engine.model import Params, freeze, thaw
@@ -25,6 +24,9 @@ from jaxem.trees import ceil_div, is_traced, is_tracing, size_in_bytes
 
 # Fewer rows cost no less.
 _SHORTEST_SLICE = 64
+# JAX copies most NumPy arrays, and a small copy stays in the cache and needs no new pages. But each slice factorises
+# the parameters again, so it must be several times their size.
+_SLICE_BYTES, _SLICE_PER_PARAMS = 4 << 20, 8
 # Gives a value for each of a device's rows, and whether each could be scored.
 Scorer = Callable[[Any, Params, Rows], tuple[Array, Bool[Array, " rows"]]]
 
@@ -93,8 +95,10 @@ def write(parts: Iterator[np.ndarray], out: Any, n_rows: int | None) -> Any:
 def _in_slices(scorer: Scorer, shards: Shards, frozen: Any, params: Params) -> tuple[Array, bool]:
     """`_score` on the CPU, a slice for each thread. The slices have few lengths, so a new length seldom compiles."""
     data, n_rows = threads.on_host(shards.data), shards.n_rows
-    n_threads = worth_threads(n_rows, size_in_bytes(params), threads.available())
-    n_slices = n_threads * ceil_div(n_rows, n_threads * block_rows(data))
+    params_bytes = size_in_bytes(params)
+    n_threads = worth_threads(n_rows, params_bytes, threads.available())
+    most_bytes = max(_SLICE_BYTES, _SLICE_PER_PARAMS * params_bytes)
+    n_slices = n_threads * max(ceil_div(size_in_bytes(data), n_threads * most_bytes), 1)
     length = max(rounded_up(ceil_div(n_rows, n_slices)), _SHORTEST_SLICE)
 
     def scored(start: int) -> tuple[Array, Array]:
