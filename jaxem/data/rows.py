@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -39,6 +40,8 @@ _CPU_BYTES, _CPU_ROWS = 8 << 20, (SHORTEST_CHUNK, 8448)
 _FEW_CORES, _CHEAP_ROW_BYTES, _SHORT_CHUNK = 2, 600, 496
 # An accelerator's chunk should be long enough to hide the launches.
 _ACCELERATOR_BYTES, _ACCELERATOR_ROWS = 384 << 20, (SHORTEST_CHUNK, 1 << 22)
+# Avoiding a search of fewer weights would not repay its compilation.
+_LONG_SEARCH = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,7 @@ class Rows:
         if self.weights is None:
             return total
         # With no weight at all there was no real row to stand in for the others, and the sums may be NaN.
-        return choose(self.weights[self._heaviest()] != 0, total, zeros_like(total))
+        return choose(self.weights[self._with_weight()] != 0, total, zeros_like(total))
 
     def fold(self, update: Callable[[T, Any, Array], T], start: T, row_bytes: int) -> T:
         """Applies `update(value, chunk, weights)` to each of this device's chunks in turn. It has no gradient."""
@@ -199,7 +202,7 @@ class Rows:
 
     def reader(self, size: int) -> Callable[..., tuple[Any, Array]]:
         """A function from a chunk's index to its rows and weights. Rows already seen and padding get weight zero."""
-        stand_in = None if self.weights is None else take(self.data, self._heaviest())
+        stand_in = None if self.weights is None else take(self.data, self._with_weight())
 
         def chunk(index: Array | int, cut: Any = None) -> tuple[Any, Array]:
             start = self.start(index, size)
@@ -226,9 +229,11 @@ class Rows:
 
         return jnp.arange(n_chunks), jax.tree.map(cut, (self.data, self.weights)) if self.differentiated else None
 
-    def _heaviest(self) -> Array:
-        assert self.weights is not None
-        return jnp.argmax(self.weights)
+    def _with_weight(self) -> Array:
+        """A row that has weight, if any does. The first usually has, and a search costs a third of a cheap pass."""
+        weights: Any = lax.stop_gradient(self.weights)
+        search = partial(jnp.argmax, weights)
+        return lax.cond(weights[0] != 0, lambda: jnp.zeros((), int), search) if len(self) > _LONG_SEARCH else search()
 
 
 def _slice(tree: T, start: Array | int, size: int) -> T:
