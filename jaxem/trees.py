@@ -42,6 +42,11 @@ def is_tracing() -> bool:
     return is_traced(_constant())
 
 
+def is_eager(tree: Any) -> bool:
+    """Whether a call on these values runs at once, so that Python sees its result."""
+    return not is_traced(tree) and not is_tracing()
+
+
 def size_in_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 

@@ -1,5 +1,7 @@
 """On a CPU, each thread gets rows or restarts of its own. The number of threads must change nothing."""
 
+import subprocess
+import sys
 import threading
 from dataclasses import dataclass
 
@@ -14,7 +16,7 @@ from sklearn import mixture
 import jaxem
 from jaxem import threads
 from jaxem.data.convert import as_arrays
-from jaxem.data.parts import Parts, cut
+from jaxem.data.parts import Parts, windows
 from jaxem.data.placement import Placement, place
 from jaxem.data.shards import compute
 from jaxem.models import scoring
@@ -36,7 +38,7 @@ def three_threads(monkeypatch):
 
 @pytest.mark.parametrize(("n_rows", "n_parts"), [(64, 1), (128, 2), (1000, 3), (100_003, 16)])
 def test_each_row_belongs_to_one_part(n_rows, n_parts):
-    rows, places = np.arange(n_rows), cut(n_rows, n_parts)
+    rows, places = np.arange(n_rows), windows(n_rows, n_parts)
     assert np.array_equal(np.concatenate([rows[window][:own] for window, own in places]), rows)
     assert len({len(rows[window]) for window, _ in places}) == 1
 
@@ -112,7 +114,7 @@ class Noise:
 
 
 def test_each_part_draws_its_own_noise():
-    step = cut(ROWS, 3)[0][1]
+    step = windows(ROWS, 3)[0][1]
     signs = np.zeros(ROWS, np.float32)
     signs[:step], signs[step : 2 * step] = 1, -1
     assert abs(jaxem.fit(Noise(), signs, key=KEY, n_init=1, **TEXTBOOK).params) > 1
@@ -123,6 +125,61 @@ def test_threads_keep_the_precision_and_pass_on_errors(float64):
     assert all(zeros.dtype == np.float64 and thread != threading.get_ident() for zeros, thread in found)
     with pytest.raises(ZeroDivisionError):
         list(threads.each(lambda number: 1 / number, range(4), 3))
+
+
+def test_threads_take_the_settings_of_their_caller():
+    def draw(_):
+        return jax.random.normal(KEY, (5,))
+
+    with jax.threefry_partitionable(False):
+        np.testing.assert_array_equal(list(threads.each(draw, range(2), 2)), [draw(0)] * 2)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        list(threads.each(jnp.log, [-1.0, -2.0], 2))
+
+
+def test_no_more_calls_are_begun_than_were_asked_for():
+    assert len({int(thread) for thread in threads.each(lambda _: threading.get_ident(), range(500), 2)}) <= 2
+    begun = []
+    results = threads.each(begun.append, range(9), 1)
+    assert begun == [0]
+    next(results)
+    assert begun == [0, 1]
+
+
+def test_a_worker_can_use_threads_itself():
+    assert list(threads.each(lambda n: sum(threads.each(abs, range(n), 2)), range(2, 6), 2)) == [1, 3, 6, 10]
+
+
+def test_threads_outlive_the_main_one():
+    late = "threading.main_thread().join() or print(sum(threads.each(abs, range(4), 2)))"
+    script = f"import threading; from jaxem import threads; threading.Thread(target=lambda: {late}).start()"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "6\n"
+
+
+def test_rows_on_another_device_stay_there():
+    device = jax.devices()[-1]
+    x = jax.device_put(X, device)
+    assert MODEL.log_prob(START, x).devices() == jaxem.e_step(MODEL, START, x)[1].devices() == {device}
+
+
+@dataclass(frozen=True)
+class Median:
+    """Its E step does not add over rows."""
+
+    def init(self, key, data, sample_weight):
+        return jnp.zeros(())
+
+    def e_step(self, params, data, sample_weight):
+        return jnp.median(data), -jnp.ones(())
+
+    def m_step(self, params, stats):
+        return stats
+
+
+def test_one_chunk_keeps_the_rows_whole():
+    x = X[:, 0]
+    assert jaxem.em_step(Median(), 0.0, x, chunk_size=ROWS)[0] == np.median(x)
+    assert jaxem.fit(Median(), x, key=KEY, n_init=2, chunk_size=ROWS, **TEXTBOOK).params == np.median(x)
 
 
 @pytest.mark.parametrize("n_rows", [1, 63, 65, 70_001, ROWS])

@@ -21,7 +21,7 @@ from jaxem.engine.model import Model, Params, chart_of, freeze, is_exact, thaw
 from jaxem.engine.passes import local_sums, log_prior
 from jaxem.engine.setup import set_up
 from jaxem.precision import matmul
-from jaxem.trees import is_traced, is_tracing, working_dtype
+from jaxem.trees import is_eager, working_dtype
 
 # The information is a matrix of this size squared, and takes a pass for each column.
 _MOST_PARAMETERS = 5000
@@ -65,7 +65,7 @@ def standard_errors(
     """
     if not is_exact(model):
         raise TypeError(f"Standard errors need a likelihood, and a {type(model).__name__} gives only a bound.")
-    if is_traced((model, params, sample_weight)) or is_tracing():
+    if not is_eager((model, params, sample_weight)):
         raise TypeError("standard_errors cannot be used inside jit, vmap or grad.")
     dtype = working_dtype()
     # Where components overlap, the information is a small difference of large sums. A TPU has no float64.

@@ -1,7 +1,7 @@
 """Packs batches of any sizes into blocks of one size, and passes them through the devices."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -87,18 +87,6 @@ def on_devices(block: Dataset, count: int, placement: Placement) -> Shards:
     return shards if block.weights is not None else replace(shards, count=np.int32(count))
 
 
-def one_behind(results: Iterable[T]) -> Iterator[T]:
-    """Each result, only once the next has been started.
-
-    So the devices work on one block while the next is read and transferred, and no more than two are held.
-    """
-    waiting: list[T] = []
-    for result in results:
-        yield from waiting
-        waiting = [result]
-    yield from waiting
-
-
 class Blocks:
     """Rows that are out of core. It offers what `Shards` does for rows that are on the devices.
 
@@ -117,18 +105,23 @@ class Blocks:
         self.n_rows = int(counts.rows.sum())
         self.length = ceil_div(self.n_rows, 1 if shared is None else shared.size)
 
+    @property
+    def n_threads(self) -> int:
+        return threads.available(self.mesh)
+
     def total(self, function: Callable[..., T], *args: Any) -> T:
         return self.totals(function, lambda _: [args])[0]
 
     def totals(self, function: Callable[..., T], calls: Calls) -> list[T]:
         """`Shards.total` for several sets of arguments, in one pass. `calls` gets a number unique to each part."""
         process, processes = (jax.process_index(), jax.process_count()) if hosts.spans_hosts(self.mesh) else (0, 1)
+        # A block has at most `threads.MOST` parts, so their numbers never meet those of the next.
         started = (
             Parts(on_devices(*block, self._local)).start(function, calls, (i * processes + process) * threads.MOST)
             for i, block in enumerate(pack(self._batches))
         )
         with hosts.together(self.mesh):
-            total = add_up(itertools.chain.from_iterable(one_behind(started)))
+            total = add_up(itertools.chain.from_iterable(threads.one_behind(started)))
         with np.errstate(all="ignore"):
             return merge(hosts.gather(self.mesh, total))
 

@@ -1,6 +1,5 @@
 """Cuts the rows on a CPU into a part for each thread, and adds up what the parts give."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxem import threads
-from jaxem.data.dataset import Sequences
+from jaxem.data.memory import ALIGNED_BYTES
 from jaxem.data.shards import Shards
 from jaxem.data.summaries import merge
 from jaxem.trees import take
@@ -25,36 +24,31 @@ _ROW_WORK = 512
 _USUAL_PARAMS = 4096
 # A part should take about half a millisecond, to hide the handover to its thread.
 _PART_WORK = 1 << 25
-# JAX takes an array without a copy if it begins at a multiple of this many bytes.
-_ALIGNED = 64
+# Whatever its length, a part factorises the parameters and has its statistics merged. That costs some hundred rows.
+_PART_ROWS = 1024
+# A part that begins at a multiple of this many rows of four-byte numbers is aligned, and needs no copy.
+_ALIGNED_ROWS = ALIGNED_BYTES // 4
 
 
 def worth_threads(n_rows: int, params_bytes: int, available: int) -> int:
     """How many of the available threads a pass over these rows can keep busy."""
-    return max(min(n_rows * (params_bytes + _ROW_WORK) // _PART_WORK, n_rows // _ALIGNED, available), 1)
+    return max(min(n_rows * (params_bytes + _ROW_WORK) // _PART_WORK, n_rows // _PART_ROWS, available), 1)
 
 
-def cut(n_rows: int, n_parts: int) -> list[tuple[slice, int]]:
+def windows(n_rows: int, n_parts: int) -> list[tuple[slice, int]]:
     """Slices of one length, so that they share a compilation, and how many leading rows of each are its own."""
-    step = n_rows // n_parts // _ALIGNED * _ALIGNED
+    step = n_rows // n_parts // _ALIGNED_ROWS * _ALIGNED_ROWS
     length = n_rows - (n_parts - 1) * step
     return [(slice(i * step, i * step + length), step if i < n_parts - 1 else length) for i in range(n_parts)]
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Memory that JAX takes without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNED, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNED :][:size].view(dtype).reshape(shape)
-
-
 class Parts:
-    """Views of the rows. Sequences stay in one part, so only several calls on them run side by side."""
+    """Views of the rows. Where those must stay in one part, only several calls on them run side by side."""
 
     def __init__(self, shards: Shards, params_bytes: int = _USUAL_PARAMS) -> None:
-        n_parts = worth_threads(shards.n_rows, params_bytes, threads.available(shards.mesh))
+        n_parts = worth_threads(shards.n_rows, params_bytes, shards.n_threads)
         self._n_threads, self._parts = n_parts, [shards]
-        if n_parts > 1 and not isinstance(shards.data, Sequences):
+        if n_parts > 1 and shards.divisible:
             arrays, count = jax.device_get(((shards.data, shards.weights), shards.count or shards.n_rows))
 
             def part(rows: slice, own: int) -> Shards:
@@ -62,7 +56,7 @@ class Parts:
                 length = rows.stop - rows.start
                 return replace(shards, data=data, weights=weights, n_rows=length, count=real, threaded=True)
 
-            self._parts = [part(*place) for place in cut(shards.n_rows, n_parts)]
+            self._parts = [part(*place) for place in windows(shards.n_rows, n_parts)]
 
     def start(self, function: Callable[..., T], calls: Calls, first: int = 0) -> Iterator[list[T]]:
         """Starts `Shards.total` for each part and each of its calls. The parts are numbered from `first`."""

@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
+from jaxem import threads
 from jaxem.data.census import Census, census
+from jaxem.data.dataset import Sequences
 from jaxem.data.rows import Rows
 from jaxem.data.sample import draw
 from jaxem.precision import exact_products
-from jaxem.trees import ceil_div, is_traced
+from jaxem.trees import ceil_div, is_eager, is_traced
 
 T = TypeVar("T")
 
@@ -46,6 +48,24 @@ class Shards:
     def length(self) -> int:
         """The rows on each device."""
         return ceil_div(self.n_rows, _size(self.mesh, self.axes))
+
+    @property
+    def on_home_cpu(self) -> bool:
+        """Whether the host can work on views of these rows, and leave the results where the rows are."""
+        arrays = [leaf for leaf in jax.tree.leaves(_arrays(self)) if isinstance(leaf, jax.Array)]
+        if self.mesh is not None or jax.default_backend() != "cpu" or not is_eager(arrays):
+            return False
+        return all(not array.committed or array.devices() == {jax.local_devices()[0]} for array in arrays)
+
+    @property
+    def n_threads(self) -> int:
+        """How many calls on these rows can run side by side."""
+        return threads.available() if self.on_home_cpu else 1
+
+    @property
+    def divisible(self) -> bool:
+        """Whether each thread may be given rows of its own."""
+        return not isinstance(self.data, Sequences) and (self.chunk_size or 0) < self.n_rows
 
     def resident(self) -> "Shards":
         """With any host arrays transferred once, and not again by each call."""

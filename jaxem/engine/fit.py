@@ -36,7 +36,7 @@ from jaxem.engine.race import Race
 from jaxem.engine.result import FitResult, Status
 from jaxem.engine.setup import sample_key
 from jaxem.engine.stopping import Change
-from jaxem.trees import is_traced, is_tracing, take, working_dtype
+from jaxem.trees import is_eager, is_traced, take, working_dtype
 
 # The history holds a number for every pass allowed, so this limit keeps it to tens of megabytes.
 _MAX_PASSES = 10_000_000
@@ -125,7 +125,7 @@ def fit(
         starts = None if init is None else _given_starts(model, loaded.example, key, init, settings.n_init)
     tolerance: Any = tol if is_traced(tol) else np.asarray(tol, working_dtype())
     inputs = Inputs(loaded.source, frozen, key if init is None or is_stochastic(model) else None, starts, tolerance)
-    if not is_traced(inputs) and not is_tracing():
+    if is_eager(inputs):
         return _fit_from_host(model, loaded, settings, inputs, checkpoint, progress)
     if checkpoint is not None:
         raise TypeError("A checkpoint is written by Python, so it cannot be used inside jit, vmap or grad.")

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxem.data import hosts
-from jaxem.data.blocks import on_devices, one_behind, pack
+from jaxem.data.blocks import on_devices, pack
 from jaxem.data.dataset import Dataset, joined
 from jaxem.engine.fit import fit
 from jaxem.engine.inputs import (
@@ -25,6 +25,7 @@ from jaxem.engine.inputs import (
 from jaxem.engine.model import Model, is_stochastic
 from jaxem.engine.online import OnlineEM, OnlineState, Schedule, explain_step, step_on
 from jaxem.engine.result import FitResult, Status
+from jaxem.threads import one_behind
 
 # The start is a whole fit to this many batches.
 _HEAD_BATCHES = 16

@@ -12,7 +12,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxem.data.blocks import Blocks
-from jaxem.data.parts import Parts, aligned_empty
+from jaxem.data.memory import aligned_empty
+from jaxem.data.parts import Parts
 from jaxem.data.rows import Rows
 from jaxem.data.shards import compute
 from jaxem.engine.loop import Group, runs_alone, side_by_side, waiting

@@ -21,7 +21,7 @@ from jaxem.data.shards import Shards
 from jaxem.data.stream import Batches, Stream, is_out_of_core
 from jaxem.engine.mappings import make_room_to_compile
 from jaxem.engine.model import Model, Params, init_rows, is_generalised
-from jaxem.trees import is_traced, is_tracing
+from jaxem.trees import is_eager, is_traced
 
 _IMPLEMENTATIONS = ("auto", "xla", "mosaic")
 
@@ -69,12 +69,12 @@ def read(model: Model, data: Any, sample_weight: Any = None) -> Dataset:
 def streams(model: Model, data: Any, arguments: Any, mesh: Mesh | None = None) -> bool:
     """Whether the data should be read a batch at a time."""
     if isinstance(data, Stream):
-        if is_traced(arguments) or is_tracing():
+        if not is_eager(arguments):
             raise TypeError("A Stream is read by Python, so it cannot be used inside jit, vmap or grad.")
         return True
     cuttable = not isinstance(data, Dataset) and not getattr(model, "sequential", False)
     large = cuttable and is_out_of_core(data, 1 if mesh is None else len(mesh.local_devices))
-    return large and not is_traced(arguments) and not is_tracing()
+    return large and is_eager(arguments)
 
 
 def batches_of(model: Model, data: Any, sample_weight: Any = None, *, cut: bool = True) -> Batches:
@@ -107,7 +107,7 @@ def load(
 ) -> Loaded:
     """Reads the data and puts it in its place. Data that is out of core is counted and sampled at once."""
     mesh = placement.mesh
-    if not is_traced(arguments) and not is_tracing():
+    if is_eager(arguments):
         make_room_to_compile()
     with hosts.together(mesh):
         if is_generalised(model) and isinstance(data, Stream):

@@ -65,8 +65,8 @@ class Plan:
 
 
 def make_plan(sizes: Static, setup: Setup) -> Plan:
-    """`sizes` holds the settings, the rows in all and on each device, the lanes for restarts, and the threads."""
-    settings, n_rows, length, n_lanes, n_threads = sizes.value
+    """`sizes` holds the settings, and what `Shards` says of its rows."""
+    settings, n_rows, length, n_lanes, n_threads, divisible = sizes.value
     n_init, max_iter, _, race = settings[:4]
     give_up = race == "auto" and n_rows >= COSTLY_ROWS and min(n_init, max_iter) > 1
     params, stats = shapes = _shapes(setup)
@@ -76,7 +76,7 @@ def make_plan(sizes: Static, setup: Setup) -> Plan:
     params_bytes = size_in_bytes(params)
     threaded = worth_threads(n_rows, params_bytes, n_threads) > 1 and not is_generalised(setup.model)
     group, widths = schedule(ceil_div(n_init, n_lanes), length, params_bytes, state_bytes * n_lanes)
-    if threaded and getattr(setup.model, "sequential", False):  # Sequences are not cut, so each thread takes a restart.
+    if threaded and not divisible:  # Each thread then takes a restart.
         threaded, widths = group > 1, (1,)
     leaves, structure = jax.tree.flatten(shapes)
     return Plan(settings, give_up, group * n_lanes, widths, threaded, (tuple(leaves), structure))

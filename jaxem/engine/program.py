@@ -23,10 +23,11 @@ from jaxem.engine.plan import Plan, Settings, make_plan
 from jaxem.engine.restarts import Standings, crown, cut, open_group
 from jaxem.engine.result import FitResult
 from jaxem.engine.setup import Setup, set_up
-from jaxem.trees import Static, is_tracing, size_in_bytes
+from jaxem.trees import Static, is_traced, size_in_bytes
 
 T = TypeVar("T")
 
+# Only a traced fit runs without a pause, and that is never hosted.
 _NO_PAUSE = -1
 # The starts take about as long as this many passes over their sample.
 _START_PASSES = 20
@@ -55,8 +56,9 @@ class Job:
     def __init__(self, settings: Settings, inputs: Inputs) -> None:
         self.source: Shards | Blocks = inputs.source
         self.setup, self.tol = set_up(*inputs[:-1]), inputs.tol
-        self._threads = 1 if is_tracing() else threads.available(self.source.mesh)
-        sizes = settings, self.source.n_rows, self.source.length, self.source.n_lanes, self._threads
+        self._threads = 1 if is_traced(inputs) else self.source.n_threads
+        divisible = isinstance(self.source, Blocks) or self.source.divisible
+        sizes = settings, self.source.n_rows, self.source.length, self.source.n_lanes, self._threads, divisible
         self.plan: Plan = self.source.compute(make_plan, Static(sizes), self.setup)
         # The rows, if the host and not a compiled loop takes the turns.
         self._hosted: Blocks | Parts | None = self.source if isinstance(self.source, Blocks) else None

@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxem import threads
 from jaxem.data import hosts
+from jaxem.data.blocks import Blocks
 from jaxem.data.parts import Parts, worth_threads
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards, differentiable
@@ -18,7 +18,7 @@ from jaxem.engine.inputs import accept_params, check_key, check_placement, check
 from jaxem.engine.model import Model, Params, Stats, freeze, is_generalised, is_stochastic, thaw
 from jaxem.engine.passes import local_sums, log_prior, maximise
 from jaxem.engine.setup import set_up
-from jaxem.trees import Static, is_traced, is_tracing, size_in_bytes
+from jaxem.trees import Static, is_traced, size_in_bytes
 
 
 def e_step(
@@ -73,14 +73,19 @@ def _run(with_m_step: bool, model: Model, params: Params, key: Any, data: Any, s
     with hosts.together(source.mesh):
         check_prior(model, example)
         params = accept_params(model, params, example)
-    cut = not is_traced((source, frozen, params, key)) and not is_tracing() and not is_generalised(model)
-    cut = cut and worth_threads(source.n_rows, size_in_bytes(params), threads.available(source.mesh)) > 1
-    step = _in_memory if isinstance(source, Shards) and not cut else _from_host
-    result, bound = source.release(step(with_m_step, source.resident() if cut else source, frozen, params, key))
+    step = _from_host if _adds_on_host(model, source, params, (frozen, key)) else _in_memory
+    result, bound = source.release(step(with_m_step, source, frozen, params, key))
     if not is_traced(bound) and not (np.isfinite(seen := float(bound)) and seen):
         with hosts.together(source.mesh):
             explain(model, parts, allow_all_zero=not with_m_step)
     return result, bound
+
+
+def _adds_on_host(model: Model, source: Shards | Blocks, params: Params, others: Any) -> bool:
+    if isinstance(source, Blocks):
+        return True
+    possible = source.divisible and not is_generalised(model) and not is_traced((params, others))
+    return possible and worth_threads(source.n_rows, size_in_bytes(params), source.n_threads) > 1
 
 
 def _sums(rows: Rows, frozen: Any, params: Params, key: Array | None) -> tuple[Stats, Array]:
@@ -105,6 +110,7 @@ def _in_memory(with_m_step: bool, *arguments: Any) -> tuple[Any, Array]:
 
 
 def _from_host(with_m_step: bool, source: Any, frozen: Any, params: Params, key: Any) -> tuple[Any, Array]:
+    source = source.resident()
     frozen = set_up(source, frozen).frozen
     rows = Parts(source, size_in_bytes(params)) if isinstance(source, Shards) else source
     (sums,) = rows.totals(_sums, lambda part: [(frozen, params, key if key is None else jax.random.fold_in(key, part))])

@@ -185,4 +185,10 @@ def hooked(family: Any) -> Hooked:
     needed = sorted(Family.__abstractmethods__)
     if missing := [name for name in needed if not hasattr(family, name)]:
         raise TypeError(f"A jaxem.Family has the methods {needed}, and {type(family).__name__} lacks {missing}.")
+    internal = sorted(name for name in set(vars(Hooked)) - set(vars(Family)) if not name.startswith("_"))
+    if Family in type(family).__mro__ and (unused := [n for n in internal if callable(getattr(family, n, None))]):
+        raise TypeError(
+            f"{type(family).__name__} defines {unused}, which jaxem calls only on its built-in families. Rename them, "
+            "or write a jaxem.Model."
+        )
     return _Adopted(family)

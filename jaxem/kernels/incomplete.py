@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.data.dataset import table_of
 from jaxem.data.rows import Rows
@@ -93,7 +93,7 @@ class Incomplete:
         """Which column each slot of each row stands for; (P_mm)⁻¹ as (K, slots, slots, rows); and ln |P_mm|."""
         slots, missing = jnp.arange(n_slots), self._missing & ~self._missing.all(0)
         chosen = missing & (jnp.cumsum(missing, 0) == slots[:, None, None] + 1)
-        column, used = (chosen * jnp.arange(len(missing))[:, None]).sum(1), chosen.any(1)
+        column, used = _columns(chosen), chosen.any(1)
         block = self._precision[:, column[:, None], column]
         block = jnp.where(used[:, None] & used, block, jnp.eye(n_slots, dtype=block.dtype)[..., None])
 
@@ -108,15 +108,21 @@ class Incomplete:
         return chosen, -block, jnp.log(pivots).sum(0)
 
     def _fill(self, offsets: Offsets, chosen: Array, inverse: Array, log_det: Array) -> tuple[Offsets, Array]:
-        column = (chosen * jnp.arange(chosen.shape[1])[:, None]).sum(1)
+        column = _columns(chosen)
         pull = jnp.take_along_axis(matmul(self._precision, offsets), column[None], 1, mode="promise_in_bounds")
+        # The shift of each gap is (P_mm)⁻¹ times the pull on the gaps. Both are (K, slots, rows).
         shifts = materialise(_over_slots(inverse.swapaxes(0, 1), pull.swapaxes(0, 1)[:, :, None]))
         return offsets - _over_slots(shifts.swapaxes(0, 1)[:, :, None], chosen), log_det
 
     def _uncertainty(self, resp: Array, chosen: Array, inverse: Array, _: Array) -> Stack:
+        """Σ r (P_mm)⁻¹, with each slot moved to its column: first along one axis, then along the other."""
         places, weighted = materialise((chosen.astype(resp.dtype), inverse * resp[:, None, None, :]))
         spread = materialise(_over_slots(weighted.transpose(1, 2, 0, 3)[:, :, :, None], places))
         return einsum("skjn,sin->skji", spread, places).sum(0)
+
+
+def _columns(chosen: Bool[Array, "slots dims rows"]) -> Int[Array, "slots rows"]:
+    return (chosen * jnp.arange(chosen.shape[1])[:, None]).sum(1)
 
 
 def _over_slots(a: Array, b: Array) -> Array:

@@ -10,20 +10,21 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxem import threads
-from jaxem.data.blocks import on_devices, one_behind, pack
+from jaxem.data.blocks import on_devices, pack
 from jaxem.data.convert import narrowed
-from jaxem.data.dataset import Dataset, Sequences, rounded_up
-from jaxem.data.parts import aligned_empty, worth_threads
+from jaxem.data.dataset import Dataset, rounded_up
+from jaxem.data.memory import aligned_empty
+from jaxem.data.parts import worth_threads
 from jaxem.data.placement import Placement, place
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards, differentiable
 from jaxem.engine.inputs import accept_params, batches_of, explain, read, streams
 from jaxem.engine.mappings import make_room_to_compile
 from jaxem.engine.model import Params, freeze, thaw
-from jaxem.trees import ceil_div, is_traced, is_tracing, size_in_bytes
+from jaxem.trees import ceil_div, is_eager, is_traced, size_in_bytes
 
-# Fewer rows cost no less.
-_SHORTEST_SLICE = 64
+# Fewer rows cost no less. The values of more, such as a posterior, could take far more memory than the rows.
+_SHORTEST_SLICE, _LONGEST_SLICE = 64, 1 << 16
 # JAX copies most NumPy arrays, and a small copy stays in the cache and needs no new pages. But each slice factorises
 # the parameters again, so it must be several times their size.
 _SLICE_BYTES, _SLICE_PER_PARAMS = 4 << 20, 8
@@ -44,9 +45,9 @@ def score(scorer: Scorer, model: Any, params: Params, data: Any, out: Any = None
 def score_dataset(scorer: Scorer, model: Any, params: Params, dataset: Dataset) -> Array:
     shards = place(dataset._replace(weights=None), Placement())
     arguments = freeze(model), accept_params(model, params, dataset)
-    if plain := not is_traced((shards, arguments)) and not is_tracing():
+    if eager := is_eager((shards, arguments)):
         make_room_to_compile()
-    sliced = plain and jax.default_backend() == "cpu" and shards.mesh is None and not isinstance(shards.data, Sequences)
+    sliced = eager and shards.on_home_cpu and shards.divisible
     values, sound = (_in_slices if sliced else _score)(scorer, shards, *arguments)
     if not is_traced(sound) and not sound:
         explain(model, [dataset], allow_all_zero=True)
@@ -64,7 +65,7 @@ def score_blocks(scorer: Scorer, model: Any, params: Params, batches: Any) -> It
             blocks.append(block.rows(slice(count)))
             yield _score(scorer, on_devices(block, count, Placement()), frozen, checked)
 
-    for values, sound in map(jax.device_get, one_behind(started())):
+    for values, sound in map(jax.device_get, threads.one_behind(started())):
         if not sound and not explained:
             explain(model, batches)
             explained = True
@@ -98,7 +99,8 @@ def _in_slices(scorer: Scorer, shards: Shards, frozen: Any, params: Params) -> t
     params_bytes = size_in_bytes(params)
     n_threads = worth_threads(n_rows, params_bytes, threads.available())
     most_bytes = max(_SLICE_BYTES, _SLICE_PER_PARAMS * params_bytes)
-    n_slices = n_threads * max(ceil_div(size_in_bytes(data), n_threads * most_bytes), 1)
+    by_size = max(ceil_div(size_in_bytes(data), most_bytes), ceil_div(n_rows, _LONGEST_SLICE), 1)
+    n_slices = n_threads * ceil_div(by_size, n_threads)
     length = max(rounded_up(ceil_div(n_rows, n_slices)), _SHORTEST_SLICE)
 
     def scored(start: int) -> tuple[Array, Array]:

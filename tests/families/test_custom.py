@@ -70,6 +70,14 @@ def test_mistakes_in_a_family_are_named():
 
     with pytest.raises(ValueError, match=r"log_prob must have shape \(rows, components\)"):
         jaxem.fit(jaxem.Mixture(Transposed(), 2), np.arange(1.0, 9), key=KEY)
+
+    @dataclass(frozen=True)
+    class Penalised(Rayleigh):
+        def log_prior(self, scales):
+            return -scales.sum()
+
+    with pytest.raises(TypeError, match=r"defines \['log_prior'\]"):
+        jaxem.fit(jaxem.Mixture(Penalised(), 2), np.arange(1.0, 9), key=KEY)
     with pytest.raises(ValueError, match="no M step for fixed fields or a prior"):
         jaxem.fit(jaxem.Mixture(Poisson(), 2, prior=jaxem.Prior()), COUNTS, key=KEY)
 

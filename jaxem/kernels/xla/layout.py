@@ -1,4 +1,4 @@
-"""Which way a chunk lies in memory, and the softmax over components that every form ends its scoring with."""
+"""Which way a chunk lies in memory, and the operations that the CPU vectorises only in certain shapes."""
 
 import math
 from collections.abc import Callable
