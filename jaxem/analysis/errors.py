@@ -4,8 +4,10 @@ It is taken in the model's chart, so constraints, symmetries and fixed fields ne
 that they rule out are those in which the chart does not move.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +23,7 @@ from jaxem.engine.model import Model, Params, chart_of, freeze, is_exact, thaw
 from jaxem.engine.passes import local_sums, log_prior
 from jaxem.engine.setup import set_up
 from jaxem.precision import matmul
-from jaxem.trees import is_eager, working_dtype
+from jaxem.trees import inner, is_eager, working_dtype
 
 # The information is a matrix of this size squared, and takes a pass for each column.
 _MOST_PARAMETERS = 5000
@@ -30,8 +32,18 @@ _MOST_PARAMETERS = 5000
 _FLAT, _SADDLE = 1e-6, -1e-2
 # In the test for a saddle, no direction is scaled as if it had less than this share of the largest information.
 _FAINT = 1e-3
+# Nor are they, if a Newton step would gain this much per unit of weight, and more than one for each parameter.
+_MOST_GAIN = 1e-2
 # The rows whose scores are held together.
 _SCORED_ROWS = 1024
+
+
+class _Derivatives(NamedTuple):
+    """Of the objective, along the directions of a basis. `scatter` is Σ g gᵀ of the rows' scores, for a sandwich."""
+
+    slope: Any
+    information: Any
+    scatter: Any = None
 
 
 def standard_errors(
@@ -52,7 +64,8 @@ def standard_errors(
         model: Any model with an exact E step.
         params: The fitted parameters.
         data: As for `fit`.
-        sample_weight: As for `fit`. Weights count as rows, but those that average below one are scaled up to that.
+        sample_weight: As for `fit`. Weights count as rows, but those that average below one are scaled up to that,
+            and any prior with them.
         sandwich: Whether to allow for a wrong model, with H⁻¹ (Σ g gᵀ) H⁻¹ from the score g of each row.
         mesh: As for `fit`.
 
@@ -77,17 +90,21 @@ def standard_errors(
         source = source.resident()
         setup = set_up(source, freeze(model))
         geometry = source.compute(_geometry, setup.frozen, params, setup.totals.rows)
-        projector, jacobian, boundary = jax.device_get(geometry)
+        projector, jacobian, boundary, leeway = jax.device_get(geometry)
         basis = _free_directions(projector, jacobian[boundary])
-        information, scatter = jax.device_get(
-            source.total(_sandwich if sandwich else _plain, setup.frozen, params, basis)
+        of_rows = source.total(_sandwich if sandwich else _plain, setup.frozen, params, basis)
+        of_prior = source.compute(_of_prior, setup.frozen, params, basis)
+        (scale, weight), of_rows, of_prior = jax.device_get(
+            ((setup.totals.scale, setup.totals.weight), of_rows, of_prior)
         )
-        scale = float(setup.totals.scale)
-        scatter = None if scatter is None else scale * scatter
-        information = scale * information + np.asarray(source.compute(_prior_information, setup.frozen, params, basis))
+        # The prior is scaled with the weights, so that the fit is still the maximum.
+        slope, information = (scale * (a + b) for a, b in zip(of_rows[:2], of_prior[:2], strict=True))
+        scatter = scale * of_rows.scatter if sandwich else None
         if not np.isfinite(information).all():
             explain(model, parts)
             raise ValueError("The log-likelihood has no finite second derivative at these parameters.")
+    # A regulariser or a floor holds the fit away from the likelihood's own maximum.
+    _check_maximum(slope, information, max(len(basis), (_MOST_GAIN + leeway) * scale * weight))
     errors = np.where(boundary, np.nan, _errors(jacobian @ basis.T, information, scatter)).astype(dtype)
     return ravel_pytree(jax.tree.map(lambda leaf: leaf.astype(dtype), params))[1](jnp.asarray(errors))
 
@@ -100,8 +117,8 @@ def _coordinates(model: Any, params: Params) -> tuple[Array, Any, Any]:
     return 0 * origin, lambda free: admit(chart.from_free(unravel(free))), lambda p: ravel_pytree(chart.to_free(p))[0]
 
 
-def _geometry(frozen: Any, params: Params, n_rows: Array) -> tuple[Array, Array, Array]:
-    """The projection onto the directions that move, how the parameters move, and which are on a boundary."""
+def _geometry(frozen: Any, params: Params, n_rows: Array) -> tuple[Array, Array, Array, Any]:
+    """The projection onto the directions that move, how the parameters move, which are on a boundary, and leeway."""
     model = thaw(frozen)
     origin, to_params, to_free = _coordinates(model, params)
 
@@ -110,7 +127,7 @@ def _geometry(frozen: Any, params: Params, n_rows: Array) -> tuple[Array, Array,
 
     projector, jacobian = jax.jacfwd(there_and_back)(origin)
     marks = model.boundary(params, n_rows) if hasattr(model, "boundary") else jax.tree.map(jnp.isinf, params)
-    return projector, jacobian, ravel_pytree(marks)[0]
+    return projector, jacobian, ravel_pytree(marks)[0], model.leeway(params) if hasattr(model, "leeway") else 0.0
 
 
 def _free_directions(projector: np.ndarray, pinned: np.ndarray) -> np.ndarray:
@@ -124,21 +141,29 @@ def _free_directions(projector: np.ndarray, pinned: np.ndarray) -> np.ndarray:
     return rest[np.count_nonzero(values > 1e-6) :] @ basis
 
 
-def _plain(rows: Rows, frozen: Any, params: Params, basis: Array) -> tuple[Array, Any]:
+def _along(objective: Callable[[Params], Array], model: Any, params: Params, basis: Array) -> _Derivatives:
+    origin, to_params, _ = _coordinates(model, params)
+    slope = jax.grad(lambda free: objective(to_params(free)))
+
+    def column(direction: Array) -> tuple[Array, Array]:
+        here, change = jax.jvp(slope, (origin,), (direction,))
+        return inner(here, direction), change
+
+    slopes, columns = lax.map(column, basis)
+    return _Derivatives(slopes, -matmul(columns, basis.T))
+
+
+def _plain(rows: Rows, frozen: Any, params: Params, basis: Array) -> _Derivatives:
     model, rows = thaw(frozen), replace(rows, differentiated=True)
-    origin, to_params, _ = _coordinates(model, params)
-    slope = jax.grad(lambda free: local_sums(model, to_params(free), rows)[1])
-    columns = lax.map(lambda direction: jax.jvp(slope, (origin,), (direction,))[1], basis)
-    return -matmul(columns, basis.T), None
+    return _along(lambda moved: local_sums(model, moved, rows)[1], model, params, basis)
 
 
-def _prior_information(frozen: Any, params: Params, basis: Array) -> Array:
+def _of_prior(frozen: Any, params: Params, basis: Array) -> _Derivatives:
     model = thaw(frozen)
-    origin, to_params, _ = _coordinates(model, params)
-    return -jax.hessian(lambda steps: log_prior(model, to_params(origin + matmul(steps, basis))))(0 * basis[:, 0])
+    return _along(partial(log_prior, model), model, params, basis)
 
 
-def _sandwich(rows: Rows, frozen: Any, params: Params, basis: Array) -> tuple[Array, Array]:
+def _sandwich(rows: Rows, frozen: Any, params: Params, basis: Array) -> _Derivatives:
     model = thaw(frozen)
     origin, to_params, _ = _coordinates(model, params)
 
@@ -153,18 +178,28 @@ def _sandwich(rows: Rows, frozen: Any, params: Params, basis: Array) -> tuple[Ar
         return matmul(scores * weights, scores.T)
 
     chunks = replace(rows, chunk_size=len(rows) if getattr(model, "sequential", False) else _SCORED_ROWS)
-    return _plain(rows, frozen, params, basis)[0], chunks.sum(scatter, 1)
+    return _plain(rows, frozen, params, basis)._replace(scatter=chunks.sum(scatter, 1))
+
+
+def _spectrum(information: np.ndarray, least: float) -> tuple[np.ndarray, ...]:
+    """The scale that makes the diagonal one, where it is at least `least`; then the eigenvalues and vectors."""
+    scale = 1 / np.sqrt(np.maximum(np.abs(information.diagonal()), least))
+    return scale, *np.linalg.eigh(scale[:, None] * (information + information.T) / 2 * scale)
+
+
+def _check_maximum(slope: np.ndarray, information: np.ndarray, most_gain: float) -> None:
+    # Where components coincide, a direction is flat but for rounding. Scaled up, it would look like a saddle.
+    scale, values, vectors = _spectrum(information, _FAINT * np.abs(information).max(initial=1e-300))
+    gain = 0.5 * np.square(scale * slope @ vectors) @ (1 / np.maximum(values, -_SADDLE))
+    if values.min(initial=0) < _SADDLE or gain > most_gain:
+        raise ValueError(
+            "These parameters are not a maximum of the likelihood of this data. Give the data and weights of the fit, "
+            "and fit until it converges."
+        )
 
 
 def _errors(jacobian: np.ndarray, information: np.ndarray, scatter: np.ndarray | None) -> np.ndarray:
-    def spectrum(least: float) -> tuple[np.ndarray, ...]:
-        scale = 1 / np.sqrt(np.maximum(np.abs(information.diagonal()), least))
-        return scale, *np.linalg.eigh(scale[:, None] * (information + information.T) / 2 * scale)
-
-    # Where components coincide, a direction is flat but for rounding. Scaled up, it would look like a saddle.
-    if spectrum(_FAINT * np.abs(information).max(initial=1e-300))[1].min(initial=0) < _SADDLE:
-        raise ValueError("These parameters are not a maximum of the likelihood of this data. Fit until it converges.")
-    scale, values, vectors = spectrum(1e-300)
+    scale, values, vectors = _spectrum(information, 1e-300)
     known, directions = values > _FLAT, scale[:, None] * vectors
     moves = jacobian @ directions
     if scatter is None:

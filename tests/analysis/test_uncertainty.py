@@ -42,6 +42,36 @@ def test_both_kinds_of_error_equal_numerical_derivatives():
     np.testing.assert_allclose(free(robust), (covariance @ scores.T @ scores @ covariance).diagonal() ** 0.5, rtol=1e-3)
 
 
+def test_the_parameters_of_other_data_are_refused():
+    x = draw(0)
+    params = jaxem.fit(MODEL, x, init=TRUTH).params
+    with pytest.raises(ValueError, match="not a maximum"):
+        jaxem.standard_errors(MODEL, params, np.where(x < 1.75, 1.4 * x, x) - np.float32(0.1))
+    with pytest.raises(ValueError, match="not a maximum"):
+        jaxem.standard_errors(Linkage(), 0.3, np.arange(4), LINKAGE_COUNTS)
+
+
+@slow
+def test_a_regularised_fit_is_not_refused():
+    model, x = jaxem.Mixture(jaxem.Gaussian("diag", reg_covar=0.5), 1), np.random.default_rng(0).normal(size=4000)
+    params = jaxem.fit(model, x, key=KEY, n_init=1).params
+    expected = (params.components.covariances / len(x)) ** 0.5
+    np.testing.assert_allclose(jaxem.standard_errors(model, params, x).components.means, expected, rtol=1e-4)
+
+
+@slow
+def test_small_weights_scale_a_prior_with_them():
+    """With weights of a tenth, Gamma(3, 1) counts as Gamma(21, 10) would with weights of one."""
+    counts = np.random.default_rng(0).poisson(5, 100)
+    model, weights = (
+        jaxem.Mixture(jaxem.Poisson(), 1, prior=jaxem.Prior(None, jaxem.GammaPrior(3.0, 1.0))),
+        np.full(100, 0.1),
+    )
+    params = jaxem.fit(model, counts, sample_weight=weights, key=KEY, n_init=1).params
+    error = jaxem.standard_errors(model, params, counts, weights).components.rates
+    assert error.item() == pytest.approx((counts.sum() + 20) ** 0.5 / 110, 1e-4)
+
+
 def test_a_model_of_the_users_gets_the_published_error():
     error = jaxem.standard_errors(Linkage(), LINKAGE_THETA, np.arange(4), LINKAGE_COUNTS)
     assert error == pytest.approx(377.5169**-0.5, 1e-4)
