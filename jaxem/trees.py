@@ -47,6 +47,12 @@ def is_eager(tree: Any) -> bool:
     return not is_traced(tree) and not is_tracing()
 
 
+def pinned_devices(tree: Any) -> set[Any]:
+    """The devices that any of these values is committed to. None may be traced."""
+    pinned = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array) and leaf.committed]
+    return {device for leaf in pinned for device in leaf.devices()}
+
+
 def size_in_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 

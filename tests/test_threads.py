@@ -160,6 +160,9 @@ def test_rows_on_another_device_stay_there():
     device = jax.devices()[-1]
     x = jax.device_put(X, device)
     assert MODEL.log_prob(START, x).devices() == jaxem.e_step(MODEL, START, x)[1].devices() == {device}
+    assert MODEL.log_prob(jax.device_put(START, device), X).devices() == {device}
+    with jax.default_device(device):
+        assert MODEL.log_prob(START, jax.device_put(X, jax.devices()[0])).devices() == {jax.devices()[0]}
 
 
 @dataclass(frozen=True)

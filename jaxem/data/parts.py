@@ -28,6 +28,8 @@ _PART_WORK = 1 << 25
 _PART_ROWS = 1024
 # A part that begins at a multiple of this many rows of four-byte numbers is aligned, and needs no copy.
 _ALIGNED_ROWS = ALIGNED_BYTES // 4
+# NumPy's kinds of floats, and of bfloat16.
+_FLOATS = "fV"
 
 
 def worth_threads(n_rows: int, params_bytes: int, available: int) -> int:
@@ -73,6 +75,6 @@ def add_up(found: Iterable[T]) -> T:
     total: Any = None
     with np.errstate(all="ignore"):
         for part in found:
-            wide = jax.tree.map(lambda a: a.astype(np.float64) if a.dtype.kind == "f" else a, part)
+            wide = jax.tree.map(lambda a: a.astype(np.float64) if a.dtype.kind in _FLOATS else a, part)
             total = wide if total is None else merge(jax.tree.map(lambda *a: np.array(a), total, wide))
         return jax.tree.map(lambda a, like: np.asarray(a, like.dtype), total, part)

@@ -15,7 +15,7 @@ from jaxem.data.dataset import Sequences
 from jaxem.data.rows import Rows
 from jaxem.data.sample import draw
 from jaxem.precision import exact_products
-from jaxem.trees import ceil_div, is_eager, is_traced
+from jaxem.trees import ceil_div, is_eager, is_traced, pinned_devices
 
 T = TypeVar("T")
 
@@ -50,17 +50,11 @@ class Shards:
         return ceil_div(self.n_rows, _size(self.mesh, self.axes))
 
     @property
-    def on_home_cpu(self) -> bool:
-        """Whether the host can work on views of these rows, and leave the results where the rows are."""
-        arrays = [leaf for leaf in jax.tree.leaves(_arrays(self)) if isinstance(leaf, jax.Array)]
-        if self.mesh is not None or jax.default_backend() != "cpu" or not is_eager(arrays):
-            return False
-        return all(not array.committed or array.devices() == {jax.local_devices()[0]} for array in arrays)
-
-    @property
     def n_threads(self) -> int:
-        """How many calls on these rows can run side by side."""
-        return threads.available() if self.on_home_cpu else 1
+        """How many calls on these rows can run side by side. The parts of rows lie on the first device."""
+        arrays = _arrays(self)
+        at_home = is_eager(arrays) and pinned_devices(arrays) <= {jax.local_devices()[0]}
+        return threads.available(self.mesh) if at_home else 1
 
     @property
     def divisible(self) -> bool:

@@ -97,6 +97,8 @@ def _shapes(setup: Setup) -> tuple[Params, Stats]:
 
     start = jax.eval_shape(setup.start, zero)
     stepped, stats = jax.eval_shape(step, start)
+    _refuse_type(start, "params", jax.dtypes.prng_key, "A model with stochastic = True gets a key in its e_step.")
+    _refuse_type(stats, "stats", jnp.bool_, "Every statistic must be a sum over rows, each times its weight.")
     before, after = (jax.tree.map(jnp.shape, params) for params in (start, stepped))
     if [(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(start)] != [
         (path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(stepped)
@@ -107,3 +109,11 @@ def _shapes(setup: Setup) -> tuple[Params, Stats]:
         return jax.ShapeDtypeStruct(leaves[0].shape, jnp.result_type(*leaves))
 
     return jax.tree.map(widest, start, stepped), jax.tree.map(widest, stats)
+
+
+def _refuse_type(tree: Any, name: str, dtype: Any, advice: str) -> None:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if jnp.issubdtype(leaf.dtype, dtype):
+            raise TypeError(
+                f"{name}{jax.tree_util.keystr(path)} has type {leaf.dtype}, and must hold numbers. {advice}"
+            )

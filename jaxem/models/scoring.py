@@ -21,7 +21,7 @@ from jaxem.data.shards import Shards, differentiable
 from jaxem.engine.inputs import accept_params, batches_of, explain, read, streams
 from jaxem.engine.mappings import make_room_to_compile
 from jaxem.engine.model import Params, freeze, thaw
-from jaxem.trees import ceil_div, is_eager, is_traced, size_in_bytes
+from jaxem.trees import ceil_div, is_eager, is_traced, pinned_devices, size_in_bytes
 
 # Fewer rows cost no less. The values of more, such as a posterior, could take far more memory than the rows.
 _SHORTEST_SLICE, _LONGEST_SLICE = 64, 1 << 16
@@ -47,7 +47,8 @@ def score_dataset(scorer: Scorer, model: Any, params: Params, dataset: Dataset) 
     arguments = freeze(model), accept_params(model, params, dataset)
     if eager := is_eager((shards, arguments)):
         make_room_to_compile()
-    sliced = eager and shards.on_home_cpu and shards.divisible
+    alone = eager and shards.mesh is None and len(pinned_devices((shards, arguments))) <= 1
+    sliced = alone and jax.default_backend() == "cpu" and shards.divisible
     values, sound = (_in_slices if sliced else _score)(scorer, shards, *arguments)
     if not is_traced(sound) and not sound:
         explain(model, [dataset], allow_all_zero=True)
@@ -111,7 +112,7 @@ def _in_slices(scorer: Scorer, shards: Shards, frozen: Any, params: Params) -> t
     for start, (values, own) in zip(starts, threads.each(scored, starts, n_threads), strict=True):
         out = aligned_empty((n_rows, *values.shape[1:]), values.dtype) if out is None else out
         out[start : start + length], sound = values[:n_rows], sound and bool(own)
-    return jax.device_put(out), sound
+    return jax.device_put(out, *pinned_devices((shards, frozen, params))), sound
 
 
 def _window(leaf: np.ndarray, start: int, length: int) -> np.ndarray:

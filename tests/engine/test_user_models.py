@@ -72,6 +72,24 @@ def test_a_bad_m_step_is_reported_and_the_best_parameters_are_kept(wrong, status
     assert result.lower_bound == np.nanmax(result.history)
 
 
+def test_leaves_that_are_not_numbers_are_named():
+    @dataclass(frozen=True)
+    class Flagged:
+        def init(self, key, data, sample_weight):
+            return {"key": key}
+
+        def e_step(self, params, data, sample_weight):
+            return {"seen": (data > 0).any()}, jnp.zeros(())
+
+        def m_step(self, params, stats):
+            return params
+
+    with pytest.raises(TypeError, match=r"params\['key'\] has type key"):
+        jaxem.fit(Flagged(), ANIMALS, key=KEY)
+    with pytest.raises(TypeError, match=r"stats\['seen'\] has type bool"):
+        jaxem.fit(Flagged(), ANIMALS, init=0.5)
+
+
 def test_a_slow_decline_is_reported_too():
     @dataclass(frozen=True)
     class Drifting(Linkage):
