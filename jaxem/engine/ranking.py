@@ -2,13 +2,17 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxem.engine.model import Health
 from jaxem.engine.result import Restarts, Status, has_failed
 from jaxem.engine.run import Point, Run
-from jaxem.engine.stopping import rounding_error
+from jaxem.engine.stopping import rounding_error, slack
+
+# Two fits of one optimum have marks that agree far more closely than this, even in float32.
+_SAME_MARK = 1e-4
 
 
 class Entry(NamedTuple):
@@ -40,8 +44,20 @@ def winner(entries: Entry, weight: Array) -> Int[Array, ""]:
     """The first of the best. Restarts often reach one optimum with their components in different orders, and
     rounding must not choose between them, or the labels would change with the chunks or the devices."""
     bounds, eligible = entries.summary.lower_bound, entries.tier == entries.tier.min()
-    return jnp.argmax(eligible & is_tie(bounds, jnp.where(eligible, bounds, -jnp.inf).max(), weight))
+    best = jnp.argmax(jnp.where(eligible, bounds, -jnp.inf))
+    # A form that cancels errs by more than the bound's own rounding. Equal parameters show that this is all it was.
+    twins = bounds[best] - bounds <= slack(bounds[best], weight)
+    for leaf in jax.tree.leaves(entries.kept.params):
+        marks = jnp.sqrt(jnp.abs(leaf)).sum(tuple(range(1, leaf.ndim)))  # The same for any order of the components.
+        twins &= jnp.isclose(marks, marks[best], _SAME_MARK, 0)
+    return jnp.argmax(eligible & (twins | _is_tie(bounds, bounds[best], weight)))
 
 
-def is_tie(bounds: Array, best: Array, weight: Array) -> Array:
+def levelled(bounds: Array, won: Array, weight: Array) -> Array:
+    """The restarts' bounds, with the winner's in place of those that it tied with."""
+    just_above = (bounds > won) & (bounds - won <= slack(won, weight))
+    return jnp.where(just_above | _is_tie(bounds, won, weight), won, bounds)
+
+
+def _is_tie(bounds: Array, best: Array, weight: Array) -> Array:
     return jnp.abs(bounds - best) <= 2 * rounding_error(best, weight)

@@ -13,7 +13,7 @@ from jaxem.engine.loop import Group
 from jaxem.engine.model import Params
 from jaxem.engine.plan import Plan
 from jaxem.engine.race import Race
-from jaxem.engine.ranking import Entry, is_tie, judge, winner
+from jaxem.engine.ranking import Entry, judge, levelled, winner
 from jaxem.engine.result import Restarts, Status
 from jaxem.engine.run import RUNNING, begin
 from jaxem.engine.setup import Setup
@@ -65,9 +65,8 @@ def crown(plan: Plan, setup: Setup, group: Group, standings: Standings | None) -
         summary, histories = jax.tree.map(
             lambda old, new: old.at[entries.number].set(new, mode="drop"), standings[1:], records
         )
-    bound = best.summary.lower_bound
-    tied = is_tie(summary.lower_bound, bound, weight)
-    return Standings(best, summary._replace(lower_bound=jnp.where(tied, bound, summary.lower_bound)), histories)
+    bounds = levelled(summary.lower_bound, best.summary.lower_bound, weight)
+    return Standings(best, summary._replace(lower_bound=bounds), histories)
 
 
 def _dropping(group: Group, which: Array | bool) -> Group:

@@ -76,3 +76,11 @@ def test_on_large_data_a_hopeless_restart_is_given_up_and_the_winner_is_the_same
     assert (quick.restarts.status == Status.DROPPED).any() and not (full.restarts.status == Status.DROPPED).any()
     assert quick.restarts.n_iter.sum() < full.restarts.n_iter.sum()
     assert_close(quick.params, full.params, 1e-5)
+
+
+@pytest.mark.slow
+def test_the_first_of_equal_fits_wins_though_its_bound_cancels():
+    X, model = blobs(50_000, 3, 5, spread=12.0)[0], mixture("tied", 5)
+    first, best = (jaxem.fit(model, X, key=KEY, n_init=n_init) for n_init in (1, 8))
+    assert_close(best.params, first.params, 1e-5)
+    assert best.lower_bound == best.restarts.lower_bound.max()
