@@ -60,11 +60,11 @@ class Posterior:
         self.peak = -0.5 * jnp.log(2 * math.pi * noise).sum(1) - jnp.log(diagonal(root)).sum(1)
 
     def explain(self, x: Table) -> tuple[Array, Array, ByComponent]:
-        """The mean factors (K, n, Q), the residuals (K, n, D) and the log densities, in which nothing cancels."""
-        offsets = materialise(x - self.params.means[:, None])
-        factors = matmul(offsets, self.gain)
-        errors = materialise(offsets - matmul(factors, self.params.loadings.mT))
-        distances = (errors * errors * (1 / self.noise)[:, None]).sum(2) + jnp.square(factors).sum(2)
+        """The mean factors (K, Q, n), the residuals (K, D, n) and the log densities, in which nothing cancels."""
+        offsets = materialise(materialise(x.T) - self.params.means[..., None])
+        factors = materialise(matmul(self.gain.mT, offsets))
+        errors = materialise(offsets - matmul(self.params.loadings, factors))
+        distances = (errors * errors * (1 / self.noise)[..., None]).sum(1) + jnp.square(factors).sum(1)
         return factors, errors, self.peak[:, None] - 0.5 * distances
 
     def uncertainty(self, mass: PerComponent) -> Residuals:
@@ -112,10 +112,10 @@ class LowRankGaussian(BuiltIn):
 
             def statistics(resp: ByComponent) -> Residuals:
                 """At the mean factors. What their uncertainty adds needs no rows."""
-                z = jnp.pad(factors, ((0, 0), (0, 0), (0, 1)), constant_values=1)
-                weighted = (z * resp[..., None]).mT
-                squares = (errors * errors * resp[..., None]).sum(1)
-                return Residuals(matmul(weighted, z), matmul(weighted, errors).mT, squares)
+                z = materialise(jnp.pad(factors, ((0, 0), (0, 1), (0, 0)), constant_values=1))
+                weighted = materialise(z * resp[:, None])
+                squares = (errors * errors * resp[:, None]).sum(2)
+                return Residuals(matmul(weighted, z.mT), matmul(errors, weighted.mT), squares)
 
             return log_prob, statistics
 

@@ -171,7 +171,7 @@ def _explained(index: int, model: FactorAnalysis, params: FactorAnalysisParams, 
 
     def explain(chunk: Array) -> tuple[Array, Array]:
         parts = take(posterior.explain(ROWS_FIRST.read(chunk, working_dtype())), 0)
-        return parts[index], jnp.isfinite(parts[-1])
+        return parts[index].T, jnp.isfinite(parts[-1])
 
     return rows.map(explain, 3 * params.mean.nbytes)
 
