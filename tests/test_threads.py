@@ -16,7 +16,7 @@ from sklearn import mixture
 import jaxem
 from jaxem import threads
 from jaxem.data.convert import as_arrays
-from jaxem.data.parts import Parts, windows
+from jaxem.data.parts import Parts, windows, worth_threads
 from jaxem.data.placement import Placement, place
 from jaxem.data.shards import compute
 from jaxem.models import scoring
@@ -41,6 +41,11 @@ def test_each_row_belongs_to_one_part(n_rows, n_parts):
     rows, places = np.arange(n_rows), windows(n_rows, n_parts)
     assert np.array_equal(np.concatenate([rows[window][:own] for window, own in places]), rows)
     assert len({len(rows[window]) for window, _ in places}) == 1
+
+
+def test_large_parameters_take_fewer_threads():
+    assert [worth_threads(10**6, 1 << 20, 16, width) for width in (1, 4, 64)] == [12, 3, 2]
+    assert worth_threads(10**6, 1000, 16, 8) == 16 and worth_threads(2000, 1 << 24, 16) == 1
 
 
 def test_the_parts_are_not_copies():

@@ -26,15 +26,19 @@ _USUAL_PARAMS = 4096
 _PART_WORK = 1 << 25
 # Whatever its length, a part factorises the parameters and has its statistics merged. That costs some hundred rows.
 _PART_ROWS = 1024
+# A thread works in up to twenty times its parameters' memory. Beyond two, all together hold no more of them than this.
+_PARAMS_AT_ONCE = 12 << 20
 # A part that begins at a multiple of this many rows of four-byte numbers is aligned, and needs no copy.
 _ALIGNED_ROWS = ALIGNED_BYTES // 4
 # NumPy's kinds of floats, and of bfloat16.
 _FLOATS = "fV"
 
 
-def worth_threads(n_rows: int, params_bytes: int, available: int) -> int:
-    """How many of the available threads a pass over these rows can keep busy."""
-    return max(min(n_rows * (params_bytes + _ROW_WORK) // _PART_WORK, n_rows // _PART_ROWS, available), 1)
+def worth_threads(n_rows: int, params_bytes: int, available: int, width: int = 1) -> int:
+    """How many of the available threads a pass of `width` restarts over these rows can keep busy, and can afford."""
+    busy = min(n_rows * (params_bytes + _ROW_WORK) // _PART_WORK, n_rows // _PART_ROWS)
+    affordable = max(_PARAMS_AT_ONCE // max(width * params_bytes, 1), 2)
+    return max(min(busy, affordable, available), 1)
 
 
 def windows(n_rows: int, n_parts: int) -> list[tuple[slice, int]]:
@@ -47,8 +51,8 @@ def windows(n_rows: int, n_parts: int) -> list[tuple[slice, int]]:
 class Parts:
     """Views of the rows. Where those must stay in one part, only several calls on them run side by side."""
 
-    def __init__(self, shards: Shards, params_bytes: int = _USUAL_PARAMS) -> None:
-        n_parts = worth_threads(shards.n_rows, params_bytes, shards.n_threads)
+    def __init__(self, shards: Shards, params_bytes: int = _USUAL_PARAMS, width: int = 1) -> None:
+        n_parts = worth_threads(shards.n_rows, params_bytes, shards.n_threads, width)
         self._n_threads, self._parts = n_parts, [shards]
         if n_parts > 1 and shards.divisible:
             arrays, count = jax.device_get(((shards.data, shards.weights), shards.count or shards.n_rows))

@@ -63,7 +63,7 @@ class Job:
         # The rows, if the host and not a compiled loop takes the turns.
         self._hosted: Blocks | Parts | None = self.source if isinstance(self.source, Blocks) else None
         if self.plan.threaded and isinstance(self.source, Shards):
-            self._hosted = Parts(self.source, size_in_bytes(self.plan.shapes[0]))
+            self._hosted = Parts(self.source, size_in_bytes(self.plan.shapes[0]), self.plan.widths[0])
 
     @property
     def widths(self) -> tuple[int, ...]:
