@@ -44,8 +44,8 @@ def test_each_row_belongs_to_one_part(n_rows, n_parts):
 
 
 def test_large_parameters_take_fewer_threads():
-    assert [worth_threads(10**6, 1 << 20, 16, width) for width in (1, 4, 64)] == [12, 3, 2]
-    assert worth_threads(10**6, 1000, 16, 8) == 16 and worth_threads(2000, 1 << 24, 16) == 1
+    assert [worth_threads(10**6, 1 << 17, 16, width) for width in (1, 8)] == [16, 12]
+    assert worth_threads(10**6, 1000, 16, 8) == 16 and worth_threads(10**6, 1 << 20, 16) == 1
 
 
 def test_the_parts_are_not_copies():

@@ -112,12 +112,15 @@ class Blocks:
     def total(self, function: Callable[..., T], *args: Any) -> T:
         return self.totals(function, lambda _: [args])[0]
 
-    def totals(self, function: Callable[..., T], calls: Calls) -> list[T]:
-        """`Shards.total` for several sets of arguments, in one pass. `calls` gets a number unique to each part."""
-        process, processes = (jax.process_index(), jax.process_count()) if hosts.spans_hosts(self.mesh) else (0, 1)
+    def totals(self, function: Callable[..., T], calls: Calls, **size: int) -> list[T]:
+        """`Shards.total` for several sets of arguments, in one pass.
+
+        `calls` gets a number unique to each part, and `size` is for `Parts`.
+        """
+        own, n = (jax.process_index(), jax.process_count()) if hosts.spans_hosts(self.mesh) else (0, 1)
         # A block has at most `threads.MOST` parts, so their numbers never meet those of the next.
         started = (
-            Parts(on_devices(*block, self._local)).start(function, calls, (i * processes + process) * threads.MOST)
+            Parts(on_devices(*block, self._local), **size).start(function, calls, (i * n + own) * threads.MOST)
             for i, block in enumerate(pack(self._batches))
         )
         with hosts.together(self.mesh):

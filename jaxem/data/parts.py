@@ -26,7 +26,9 @@ _USUAL_PARAMS = 4096
 _PART_WORK = 1 << 25
 # Whatever its length, a part factorises the parameters and has its statistics merged. That costs some hundred rows.
 _PART_ROWS = 1024
-# A thread works in up to twenty times its parameters' memory. Beyond two, all together hold no more of them than this.
+# With more bytes of parameters than this, the products are so large that XLA shares them out as well as threads do.
+_SHARED_BY_XLA = 192 << 10
+# A thread works in up to twenty times its parameters' memory. All together hold no more parameters than this.
 _PARAMS_AT_ONCE = 12 << 20
 # A part that begins at a multiple of this many rows of four-byte numbers is aligned, and needs no copy.
 _ALIGNED_ROWS = ALIGNED_BYTES // 4
@@ -36,8 +38,10 @@ _FLOATS = "fV"
 
 def worth_threads(n_rows: int, params_bytes: int, available: int, width: int = 1) -> int:
     """How many of the available threads a pass of `width` restarts over these rows can keep busy, and can afford."""
+    if params_bytes > _SHARED_BY_XLA:
+        return 1
     busy = min(n_rows * (params_bytes + _ROW_WORK) // _PART_WORK, n_rows // _PART_ROWS)
-    affordable = max(_PARAMS_AT_ONCE // max(width * params_bytes, 1), 2)
+    affordable = _PARAMS_AT_ONCE // max(width * params_bytes, 1)
     return max(min(busy, affordable, available), 1)
 
 

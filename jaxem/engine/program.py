@@ -15,7 +15,7 @@ from jaxem.data.blocks import Blocks
 from jaxem.data.parts import Parts, worth_threads
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards
-from jaxem.engine.hosted import hosted_turns
+from jaxem.engine.hosted import Totals, hosted_turns
 from jaxem.engine.loop import Group, run_batches
 from jaxem.engine.model import Params
 from jaxem.engine.passes import log_likelihood
@@ -60,10 +60,13 @@ class Job:
         divisible = isinstance(self.source, Blocks) or self.source.divisible
         sizes = settings, self.source.n_rows, self.source.length, self.source.n_lanes, self._threads, divisible
         self.plan: Plan = self.source.compute(make_plan, Static(sizes), self.setup)
-        # The rows, if the host and not a compiled loop takes the turns.
-        self._hosted: Blocks | Parts | None = self.source if isinstance(self.source, Blocks) else None
-        if self.plan.threaded and isinstance(self.source, Shards):
-            self._hosted = Parts(self.source, size_in_bytes(self.plan.shapes[0]), self.plan.widths[0])
+        # How a pass is added up, if the host and not a compiled loop takes the turns.
+        self._hosted: Totals | None = None
+        size = {"params_bytes": size_in_bytes(self.plan.shapes[0]), "width": self.plan.widths[0]}
+        if isinstance(self.source, Blocks):
+            self._hosted = partial(self.source.totals, **size)
+        elif self.plan.threaded:
+            self._hosted = Parts(self.source, **size).totals
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -82,7 +85,7 @@ class Job:
     def advance(self, group: Group, until: Any, width: int, turns: int = _NO_PAUSE) -> tuple[Group, Any]:
         """The group after at most `turns` turns, and whether this loop has more to do."""
         if self._hosted is not None:
-            turns = 1 if isinstance(self._hosted, Blocks) else turns  # Reading a pass can take any time.
+            turns = 1 if isinstance(self.source, Blocks) else turns  # Reading a pass can take any time.
             return hosted_turns(self._hosted, self.plan, self.setup, self.tol, group, until, turns)
         return loop(width, self.source, self.plan, self.setup, self.tol, group, until, np.int32(turns))
 

@@ -112,6 +112,7 @@ def _in_memory(with_m_step: bool, *arguments: Any) -> tuple[Any, Array]:
 def _from_host(with_m_step: bool, source: Any, frozen: Any, params: Params, key: Any) -> tuple[Any, Array]:
     source = source.resident()
     frozen = set_up(source, frozen).frozen
-    rows = Parts(source, size_in_bytes(params)) if isinstance(source, Shards) else source
-    (sums,) = rows.totals(_sums, lambda part: [(frozen, params, key if key is None else jax.random.fold_in(key, part))])
+    size = {"params_bytes": size_in_bytes(params)}
+    add_up = Parts(source, **size).totals if isinstance(source, Shards) else partial(source.totals, **size)
+    (sums,) = add_up(_sums, lambda part: [(frozen, params, key if key is None else jax.random.fold_in(key, part))])
     return source.compute(_finish, Static(with_m_step), frozen, params, sums)
