@@ -32,7 +32,7 @@ _MOST_PARAMETERS = 5000
 _FLAT, _SADDLE = 1e-6, -1e-2
 # In the test for a saddle, no direction is scaled as if it had less than this share of the largest information.
 _FAINT = 1e-3
-# Nor are they, if a Newton step would gain this much per unit of weight, and more than one for each parameter.
+# At a maximum, a Newton step gains less than this per unit of weight, or less than one for each parameter.
 _MOST_GAIN = 1e-2
 # The rows whose scores are held together.
 _SCORED_ROWS = 1024
