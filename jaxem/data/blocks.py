@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -22,6 +23,8 @@ from jaxem.data.summaries import merge
 from jaxem.trees import ceil_div
 
 T = TypeVar("T")
+# The method `totals` of `Blocks` or `Parts`.
+Totals = Callable[[Callable[..., Any], Calls], list[Any]]
 
 # A stream of unknown length may be short, and should not be padded to a full block.
 _UNCOUNTED_ROWS = 1 << 16
@@ -136,3 +139,10 @@ class Blocks:
 
     def release(self, result: T) -> T:
         return jax.device_put(result)
+
+
+def host_totals(source: Shards | Blocks, params_bytes: int, width: int = 1) -> Totals:
+    """How the host adds up a pass of `width` restarts. Rows in memory are cut into their parts only once."""
+    if isinstance(source, Blocks):
+        return partial(source.totals, params_bytes=params_bytes, width=width)
+    return Parts(source, params_bytes, width).totals

@@ -3,7 +3,6 @@
 All unfinished restarts share its one pass.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxem.data.blocks import Totals
 from jaxem.data.memory import aligned_empty
-from jaxem.data.parts import Calls
 from jaxem.data.rows import Rows
 from jaxem.data.shards import compute
 from jaxem.engine.loop import Group, runs_alone, side_by_side, waiting
@@ -24,12 +23,9 @@ from jaxem.engine.setup import Setup
 from jaxem.threads import on_host
 from jaxem.trees import take, working_dtype
 
-# The method `totals` of `Blocks` or `Parts`.
-Totals = Callable[[Callable[..., Any], Calls], list[Any]]
-
 
 def hosted_turns(
-    add_up: Totals, plan: Plan, setup: Setup, tol: Any, group: Group, until: Any, turns: int
+    totals: Totals, plan: Plan, setup: Setup, tol: Any, group: Group, until: Any, turns: int
 ) -> tuple[Group, bool]:
     """The group after at most `turns` passes, and whether any restart needs another."""
     live = alone = np.zeros(plan.group, bool)
@@ -41,7 +37,7 @@ def hosted_turns(
     for turn in range(turns + 1):
         if turn:  # The first only finds out who is waiting.
             teams = _teams(np.flatnonzero(live & ~alone), plan.widths[0]) + _teams(np.flatnonzero(live & alone), 1)
-            _fill(sums, teams, add_up, setup, runs)
+            _fill(sums, teams, totals, setup, runs)
         places = np.asarray(runs.passes)
         (written,) = np.nonzero(live & (places < history.shape[1]))
         runs, found = compute(_advance, None, plan, setup, tol, runs, history, until, live, sums)
@@ -58,11 +54,11 @@ def _teams(members: np.ndarray, width: int) -> list[np.ndarray]:
     return [team for part in parts for team in ([np.resize(part, width)] if 2 * len(part) > width else part[:, None])]
 
 
-def _fill(table: Any, teams: list[np.ndarray], add_up: Totals, setup: Setup, runs: Run) -> None:
+def _fill(table: Any, teams: list[np.ndarray], totals: Totals, setup: Setup, runs: Run) -> None:
     """Writes the sums of one pass into the places of the teams' members."""
     members = on_host((runs.params, runs.number, runs.passes))
-    totals = add_up(_sums, lambda part: [(setup, take(members, team), np.uint32(part)) for team in teams])
-    for team, sums in zip(teams, totals, strict=True):
+    found = totals(_sums, lambda part: [(setup, take(members, team), np.uint32(part)) for team in teams])
+    for team, sums in zip(teams, found, strict=True):
         for column, values in zip(*map(jax.tree.leaves, (table, sums)), strict=True):
             column[team] = values
 

@@ -11,11 +11,11 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jaxem import threads
-from jaxem.data.blocks import Blocks
-from jaxem.data.parts import Parts, worth_threads
+from jaxem.data.blocks import Blocks, Totals, host_totals
+from jaxem.data.parts import worth_threads
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards
-from jaxem.engine.hosted import Totals, hosted_turns
+from jaxem.engine.hosted import hosted_turns
 from jaxem.engine.loop import Group, run_batches
 from jaxem.engine.model import Params
 from jaxem.engine.passes import log_likelihood
@@ -62,11 +62,8 @@ class Job:
         self.plan: Plan = self.source.compute(make_plan, Static(sizes), self.setup)
         # How a pass is added up, if the host and not a compiled loop takes the turns.
         self._hosted: Totals | None = None
-        size = {"params_bytes": size_in_bytes(self.plan.shapes[0]), "width": self.plan.widths[0]}
-        if isinstance(self.source, Blocks):
-            self._hosted = partial(self.source.totals, **size)
-        elif self.plan.threaded:
-            self._hosted = Parts(self.source, **size).totals
+        if isinstance(self.source, Blocks) or self.plan.threaded:
+            self._hosted = host_totals(self.source, size_in_bytes(self.plan.shapes[0]), self.plan.widths[0])
 
     @property
     def widths(self) -> tuple[int, ...]:

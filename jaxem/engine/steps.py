@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxem.data import hosts
-from jaxem.data.blocks import Blocks
-from jaxem.data.parts import Parts, worth_threads
+from jaxem.data.blocks import Blocks, host_totals
+from jaxem.data.parts import worth_threads
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards, differentiable
 from jaxem.engine.inputs import accept_params, check_key, check_placement, check_prior, explain, load
@@ -112,7 +112,6 @@ def _in_memory(with_m_step: bool, *arguments: Any) -> tuple[Any, Array]:
 def _from_host(with_m_step: bool, source: Any, frozen: Any, params: Params, key: Any) -> tuple[Any, Array]:
     source = source.resident()
     frozen = set_up(source, frozen).frozen
-    size = {"params_bytes": size_in_bytes(params)}
-    add_up = Parts(source, **size).totals if isinstance(source, Shards) else partial(source.totals, **size)
-    (sums,) = add_up(_sums, lambda part: [(frozen, params, key if key is None else jax.random.fold_in(key, part))])
+    totals = host_totals(source, size_in_bytes(params))
+    (sums,) = totals(_sums, lambda part: [(frozen, params, key if key is None else jax.random.fold_in(key, part))])
     return source.compute(_finish, Static(with_m_step), frozen, params, sums)

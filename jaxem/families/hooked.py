@@ -179,14 +179,16 @@ class _Adopted(Hooked):
         return getattr(self.own, default.__name__, partial(default, self.own))
 
 
+_INTERNAL = sorted(name for name in set(vars(Hooked)) - set(vars(Family)) if not name.startswith("_"))
+
+
 def hooked(family: Any) -> Hooked:
     if isinstance(family, Hooked):
         return family
     needed = sorted(Family.__abstractmethods__)
     if missing := [name for name in needed if not hasattr(family, name)]:
         raise TypeError(f"A jaxem.Family has the methods {needed}, and {type(family).__name__} lacks {missing}.")
-    internal = sorted(name for name in set(vars(Hooked)) - set(vars(Family)) if not name.startswith("_"))
-    if Family in type(family).__mro__ and (unused := [n for n in internal if callable(getattr(family, n, None))]):
+    if Family in type(family).__mro__ and (unused := [n for n in _INTERNAL if callable(getattr(family, n, None))]):
         raise TypeError(
             f"{type(family).__name__} defines {unused}, which jaxem calls only on its built-in families. Rename them, "
             "or write a jaxem.Model."
