@@ -36,6 +36,7 @@ WORKLOADS = {
     "apart-full": Workload("apart", "full", 100_003, 2_000_003, 21, 11),
     "apart-diag": Workload("apart", "diag", 100_003, 2_000_003, 45, 23),
     "apart-tied": Workload("apart", "tied", 100_003, 2_000_003, 45, 23),
+    "spiked": Workload("spiked", "diag", 50_003, 2_000_003, 39, 256),
     "small": Workload("overlapping", "full", 1_000, 1_000, 5, 3),
 }
 
@@ -53,11 +54,13 @@ def _synthetic(workload: Workload, rows: int, rng: np.random.Generator) -> tuple
 
     "overlapping" means lie about 6 standard deviations apart. "apart" ones differ by 40 in every column.
     "stiff" components are like image patches: no means, and variances over five decades along similar axes.
+    "spiked" is "overlapping" with five components a thousand times as narrow, as repeated rows make in a codebook.
     """
     source, covariance, _, _, dims, k, *_ = workload
-    means = rng.normal(size=(k, dims)) * {"overlapping": 4 / dims**0.5, "apart": 30, "stiff": 0}[source]
+    means = rng.normal(size=(k, dims)) * {"apart": 30, "stiff": 0}.get(source, 4 / dims**0.5)
+    widths = np.where((np.arange(k) < 5) & (source == "spiked"), 1e-3, 1)[:, None]
     if covariance == "diag":
-        roots = np.exp(0.1 * rng.normal(size=(k, dims)))
+        roots = widths * np.exp(0.1 * rng.normal(size=(k, dims)))
     else:
         roots = np.eye(dims) + 0.3 / dims**0.5 * rng.normal(size=(1 if covariance == "tied" else k, dims, dims))
     if source == "stiff":
@@ -68,7 +71,7 @@ def _synthetic(workload: Workload, rows: int, rng: np.random.Generator) -> tuple
         root = roots[label % len(roots)]
         X[members] = means[label] + (X[members] * root if covariance == "diag" else X[members] @ root)
     covariances = roots**2 if covariance == "diag" else roots.mT @ roots
-    guess = means + rng.normal(size=(k, dims)) * (0.003 if source == "stiff" else 0.3) / dims**0.5
+    guess = means + widths * rng.normal(size=(k, dims)) * (0.003 if source == "stiff" else 0.3) / dims**0.5
     return X, Params(np.full(k, 1 / k), guess, covariances[0] if covariance == "tied" else covariances)
 
 

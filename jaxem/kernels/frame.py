@@ -50,13 +50,30 @@ class Frame(NamedTuple):
 
 
 class Expansion(NamedTuple):
-    """The components in a frame. A shared quadratic term stays out of the polynomial, since no softmax needs it."""
+    """The components in a frame. A shared quadratic term stays out of the polynomial, since no softmax needs it.
+
+    `inexact` marks the components whose terms cancel too much.
+    """
 
     frame: Frame
     polynomial: Polynomial
     means: Float[Array, "components dims"]
     shared_precision: Float[Array, "dims dims"] | None
-    cancels: Bool[Array, ""]
+    inexact: Bool[Array, " components"]
+
+    @property
+    def cancels(self) -> Bool[Array, ""]:
+        return self.inexact.any()
+
+    def shared_term(self, z: Array, layout: Layout) -> Array | float:
+        """What each row's logits have beyond the polynomial."""
+        if self.shared_precision is None:
+            return 0.0
+        return -0.5 * (z * layout.apply(self.shared_precision, z)).sum(layout.across)
+
+    def shared_moment(self, z: Array, weights: Float[Array, " rows"], layout: Layout) -> Stack | None:
+        """The second moment of all components together, where the polynomial has none."""
+        return None if self.shared_precision is None else layout.contract(z * layout.for_each_row(weights), z)[None]
 
     def about_means(self, log_likelihood: Array, mass: Array, first: Array, second: Stack) -> tuple[Moments, Array]:
         """Moves moments from the frame's origin to each mean, and back into the data's units.
@@ -79,9 +96,19 @@ def common_frame(gaussians: Gaussians, pool: Callable[[Any], Any] = lambda own: 
     log_weights, means, covariances = lax.stop_gradient(gaussians)
     weights = jnp.exp(log_weights)
     pull = (weights > 0)[:, None] / diagonal(covariances) / len(means)
-    pooled = covariances if len(covariances) == 1 else (per_row(weights, covariances) * covariances).sum(0)[None]
-    moment, total, pooled = pool(((pull * means).sum(0), pull.sum(0), pooled))
+    moment, total, pooled = pool(((pull * means).sum(0), pull.sum(0), _pooled(weights, covariances)))
     return Frame(moment / total, *factor(pooled))
+
+
+def central_frame(gaussians: Gaussians) -> Frame:
+    """Centred on the mixture's mean, so that it suits the bulk of the components whatever a narrow few may need."""
+    log_weights, means, covariances = lax.stop_gradient(gaussians)
+    weights = jnp.exp(log_weights)
+    return Frame((weights[:, None] * means).sum(0) / weights.sum(), *factor(_pooled(weights, covariances)))
+
+
+def _pooled(weights: Array, covariances: Stack) -> Stack:
+    return covariances if len(covariances) == 1 else (per_row(weights, covariances) * covariances).sum(0)[None]
 
 
 def expand(form: Centred, frame: Frame) -> Expansion:
@@ -99,5 +126,5 @@ def expand(form: Centred, frame: Frame) -> Expansion:
     kappa = jnp.abs(means) * times(jnp.abs(precision), jnp.abs(means)) + (spread.sum(2) if root.ndim == 3 else spread)
     accurate = jnp.linalg.norm(lax.stop_gradient(kappa), axis=1) <= condition_limit(means.dtype)
     # Invalid parameters score NaN in either form, so they need not slow down the restarts beside them.
-    cancels = (~accurate & jnp.isfinite(form.bias)).any() & ~jnp.isnan(form.bias).any()
-    return Expansion(frame, polynomial, means, precision[0] if shared else None, cancels)
+    inexact = ~accurate & jnp.isfinite(form.bias) & ~jnp.isnan(form.bias).any()
+    return Expansion(frame, polynomial, means, precision[0] if shared else None, inexact)

@@ -13,7 +13,7 @@ from jaxem.data.rows import Rows
 from jaxem.kernels import mosaic
 from jaxem.kernels.dispatch import polynomial_moments, takes_kernel
 from jaxem.kernels.forms import Centred, Moments
-from jaxem.kernels.frame import Expansion, Gaussians, common_frame, condition_limit, expand
+from jaxem.kernels.frame import Expansion, Gaussians, central_frame, common_frame, condition_limit, expand
 from jaxem.kernels.linalg import diagonal
 from jaxem.kernels.xla import centred
 from jaxem.kernels.xla.feature import FeatureForm
@@ -22,6 +22,8 @@ from jaxem.kernels.xla.screened import Screened, most_rounds
 from jaxem.trees import any_in_batch, zeros_like
 
 T = TypeVar("T")
+# Moments, and whether they have cancelled too much to be used.
+Checked = tuple[Moments, Array]
 
 # Below this many multiplications a pass is so short that compiling a second form would never repay itself.
 _SMALL_PASS = 1 << 21
@@ -35,61 +37,70 @@ _OUTLIER_FACTOR = 2
 
 def moments(gaussians: Gaussians, rows: Rows) -> Moments:
     """The log-likelihood, and the moments of x − mean in the shape of the covariances."""
-    form, expansion, rough = _forms(gaussians, rows)
-    by_centring = partial(_centred_moments, rows, form, rough)
+    form, expansion, screens = _forms(gaussians, rows)
     if expansion is None:
-        return by_centring()
+        return _centred_moments(rows, form)
 
-    def by_features() -> tuple[Moments, Array]:
-        # The parameters cannot foretell an outlier, whose one far entry the frame spreads over all columns.
-        total, size = _feature_moments(rows, expansion)
-        assert total.second is not None
-        mass = total.mass if len(total.second) == len(total.mass) else total.mass.sum(keepdims=True)
-        variances = diagonal(total.second) + mass[:, None] * diagonal(gaussians.covariances)
-        return total, (size > _OUTLIER_FACTOR * condition_limit(size.dtype) * variances).any()
+    def by_features() -> Checked:
+        return _checked(gaussians, *_feature_moments(rows, expansion))
 
-    nothing = Moments(*zeros_like((form.bias[0], form.bias, form.means, gaussians.covariances)))
-    total, spoilt = lax.cond(any_in_batch(expansion.cancels), lambda: (nothing, jnp.asarray(True)), by_features)
+    def by_centring() -> Moments:
+        if not screens or takes_kernel(form, rows):
+            return _centred_moments(rows, form)
+        central = expand(form, central_frame(gaussians))
+
+        def whole(rows: Rows) -> tuple[Moments, Array]:
+            return _centred_moments(rows, form), jnp.zeros_like(diagonal(form.root))
+
+        def by_screening(attempt: Array) -> Checked:
+            """Once an outlier has spoilt the feature form, no component is left to it."""
+            screen, cost = _screen(form, central, expansion.cancels & (attempt == 0), whole, Screened.moments)
+            return _checked(gaussians, *rows.sum(screen, *cost))
+
+        def if_spoilt(attempt: Array, last: Checked) -> Checked:
+            return lax.cond(any_in_batch(last[1]), partial(by_screening, attempt), lambda: last)
+
+        return lax.fori_loop(0, 2, if_spoilt, nothing)[0]
+
+    nothing = Moments(*zeros_like((form.bias[0], form.bias, form.means, gaussians.covariances))), jnp.asarray(True)
+    total, spoilt = lax.cond(any_in_batch(expansion.cancels), lambda: nothing, by_features)
     return lax.cond(any_in_batch(spoilt), by_centring, lambda: total)
 
 
 def scores(gaussians: Gaussians, rows: Rows, reduce: Callable[[Float[Array, "components rows"]], T]) -> T:
     """`reduce` of each chunk's log joint, joined along the rows."""
+    form, expansion, screens = _forms(gaussians, rows)
+
+    def whole(rows: Rows) -> T:
+        return rows.map(lambda chunk: reduce(centred.logits(form, chunk)), centred.row_bytes(form))
 
     def by_features(expansion: Expansion) -> T:
-        form, precision = FeatureForm(expansion.polynomial), expansion.shared_precision
-        layout = form.layout
+        polynomial = FeatureForm(expansion.polynomial)
 
         def score(chunk: Array) -> T:
-            z = expansion.frame.enter(chunk, layout)
-            logits = form.logits(form.features(z))
-            if precision is not None:
-                logits -= 0.5 * (z * layout.apply(precision, z)).sum(layout.across)
-            return reduce(logits)
+            z = expansion.frame.enter(chunk, polynomial.layout)
+            return reduce(polynomial.logits(polynomial.features(z)) + expansion.shared_term(z, polynomial.layout))
 
-        return rows.map(score, sum(form.row_bytes()))
+        return rows.map(score, sum(polynomial.row_bytes()))
 
-    def by_centring(form: Centred, expansion: Expansion | None) -> T:
-        def whole(rows: Rows) -> T:
-            return rows.map(lambda chunk: reduce(centred.logits(form, chunk)), centred.row_bytes(form))
-
-        if expansion is None:
+    def by_centring() -> T:
+        if not screens:
             return whole(rows)
-        screen, cost = _screen(form, expansion, whole, lambda screened: reduce(screened.logits()))
+        central = expand(form, central_frame(gaussians))
+        screen, cost = _screen(form, central, True, whole, lambda screened: reduce(screened.logits()))
         return rows.map(screen, sum(cost))
 
-    form, expansion, rough = _forms(gaussians, rows)
     if expansion is None:
-        return by_centring(form, None)
-    return lax.cond(any_in_batch(expansion.cancels), lambda: by_centring(form, rough), lambda: by_features(expansion))
+        return whole(rows)
+    return lax.cond(any_in_batch(expansion.cancels), by_centring, partial(by_features, expansion))
 
 
 def needs_centring(gaussians: Gaussians) -> Array:
     return expand(gaussians.centred(), common_frame(gaussians)).cancels
 
 
-def _forms(gaussians: Gaussians, rows: Rows) -> tuple[Centred, Expansion | None, Expansion | None]:
-    """The centred form; the feature form, unless it cannot pay; and that again if it is worth screening with."""
+def _forms(gaussians: Gaussians, rows: Rows) -> tuple[Centred, Expansion | None, bool]:
+    """The centred form; the feature form, unless it cannot pay; and whether the centred form is worth screening."""
     _, means, covariances = gaussians
     form, pairs = gaussians.centred(), len(rows) * (rows.restarts or 1) * len(means)
     small = pairs * covariances[0].size < _SMALL_PASS
@@ -98,49 +109,50 @@ def _forms(gaussians: Gaussians, rows: Rows) -> tuple[Centred, Expansion | None,
     few = covariances.shape == (len(means), *[means.shape[1]] * 2) and means.shape[1] > crossover * len(means)
     few |= len(means) == 1
     if (small or (few and not takes_kernel(form, rows))) and rows.implementation != "mosaic":
-        return form, None, None
+        return form, None, False
     expansion = expand(form, common_frame(gaussians, rows.pool))
     # A batch would be screened only as well as its worst member, and restarts that need it run alone.
-    screens = most_rounds(form) and pairs * means.shape[1] >= _SMALL_SCREEN and rows.restarts is None
-    return form, expansion, lax.stop_gradient(expansion) if screens else None
+    screens = most_rounds(form) > 0 and pairs * means.shape[1] >= _SMALL_SCREEN and rows.restarts is None
+    return form, expansion, screens
+
+
+def _checked(gaussians: Gaussians, total: Moments, size: Array) -> Checked:
+    """The parameters cannot foretell an outlier, whose one far entry the frame spreads over all columns."""
+    assert total.second is not None
+    mass = total.mass if len(total.second) == len(total.mass) else total.mass.sum(keepdims=True)
+    variances = diagonal(total.second) + mass[:, None] * diagonal(gaussians.covariances)
+    return total, (size > _OUTLIER_FACTOR * condition_limit(size.dtype) * variances).any()
 
 
 def _feature_moments(rows: Rows, expansion: Expansion) -> tuple[Moments, Array]:
-    frame, polynomial, _, shared_precision, _ = expansion
-
     def read(chunk: Array, weights: Array, layout: Layout) -> tuple[Array, Array | None]:
-        z = frame.enter(chunk, layout)
-        return z, None if shared_precision is None else layout.contract(z * layout.for_each_row(weights), z)
+        z = expansion.frame.enter(chunk, layout)
+        return z, expansion.shared_moment(z, weights, layout)
 
-    (log_likelihood, mass, first, second), gram = polynomial_moments(polynomial, rows, read)
-    if shared_precision is not None:
-        log_likelihood, second = log_likelihood - 0.5 * (shared_precision * gram).sum(), gram[None]
+    (log_likelihood, mass, first, second), shared = polynomial_moments(expansion.polynomial, rows, read)
+    if shared is not None:
+        log_likelihood, second = log_likelihood - 0.5 * (expansion.shared_precision * shared).sum(), shared
     assert second is not None
     return expansion.about_means(log_likelihood, mass, first, second)
 
 
-def _centred_moments(rows: Rows, form: Centred, expansion: Expansion | None) -> Moments:
+def _centred_moments(rows: Rows, form: Centred) -> Moments:
     if takes_kernel(form, rows):
         return _kernel_moments(rows, form)
-
-    def whole(rows: Rows) -> Moments:
-        return rows.sum(partial(centred.moments, form), centred.row_bytes(form))
-
-    if expansion is None:
-        return whole(rows)
-    screen, cost = _screen(form, expansion, whole, Screened.moments)
-    return rows.sum(screen, *cost)
+    return rows.sum(partial(centred.moments, form), centred.row_bytes(form))
 
 
 def _screen(
-    form: Centred, expansion: Expansion, whole: Callable[[Rows], T], sparse: Callable[..., T]
+    form: Centred, expansion: Expansion, may_trust: Array | bool, whole: Callable[[Rows], T], sparse: Callable[..., T]
 ) -> tuple[Callable[..., T], tuple[int, int]]:
     """A function of a chunk and any weights that gives `sparse` of its survivors or else `whole`; and its cost."""
-    rough = FeatureForm(expansion.polynomial)
+    rough, exact = FeatureForm(expansion.polynomial), ~expansion.inexact & jnp.isfinite(form.bias)
+    # So few components that they cannot crowd a row are not worth the feature form's moments.
+    trusted = exact & may_trust & (exact.sum() > most_rounds(form))
 
     def screen(chunk: Array, *weights: Array) -> T:
-        screened = Screened(form, rough, chunk, expansion.frame.enter(lax.stop_gradient(chunk), rough.layout))
-        inner = Rows(chunk, weights[0] if weights else None)
+        screened = Screened(form, expansion, rough, trusted, chunk)
+        inner = Rows(chunk, weights[0] if weights else None, implementation="xla")
         return lax.cond(screened.crowded(), lambda: whole(inner), lambda: sparse(screened, *weights))
 
     own, shared = rough.row_bytes()

@@ -57,8 +57,10 @@ class FeatureForm:
     def sums(self, z: Array, weights: Float[Array, " rows"]) -> tuple[Array, Array, Array]:
         features = self.features(z)
         resp, log_likelihood = softmax(self.logits(features), weights)
-        sums = [einsum(f"kn,{self.layout.axes('f')}->kf", resp, part) for part in features]
-        return log_likelihood, resp.sum(1), jnp.hstack(sums)
+        return log_likelihood, resp.sum(1), self.weighted(resp, features)
+
+    def weighted(self, resp: Logits, features: list[Array]) -> Float[Array, "components features"]:
+        return jnp.hstack([einsum(f"kn,{self.layout.axes('f')}->kf", resp, part) for part in features])
 
     def moments(self, log_likelihood: Array, mass: Array, sums: Array) -> Moments:
         """Unpacks the total of `sums`."""
