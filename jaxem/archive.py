@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-VERSION = 1
+VERSIONS = {"model": 1, "checkpoint": 2}
 _HEADER = "jaxem"
 
 
@@ -18,7 +18,7 @@ def write(path: str | os.PathLike, kind: str, header: dict[str, Any], arrays: di
     """Replaces the file in one step, so that a crash leaves either the old one or the new one."""
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    text = json.dumps({"version": VERSION, "kind": kind, **header})
+    text = json.dumps({"version": VERSIONS[kind], "kind": kind, **header})
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
     try:
@@ -44,9 +44,9 @@ def read(path: str | os.PathLike, kind: str) -> tuple[dict[str, Any], dict[str, 
             raise ValueError(f"{path} is truncated or corrupt: {error}") from error
     if not isinstance(header, dict) or not isinstance(header.get("version"), int):
         raise ValueError(f"{path} is not a jaxem file: it has no jaxem header.")
-    if header["version"] > VERSION:
+    if (version := header["version"]) > (newest := VERSIONS.get(str(header.get("kind")), VERSIONS[kind])):
         raise ValueError(
-            f"{path} has format version {header['version']}, which is newer than this jaxem's {VERSION}. Upgrade jaxem."
+            f"{path} has format version {version}, which is newer than this jaxem's {newest}. Upgrade jaxem."
         )
     if header.get("kind") != kind:
         raise ValueError(f"{path} holds a {header.get('kind')}, not a {kind}.")

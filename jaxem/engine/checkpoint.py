@@ -14,10 +14,11 @@ from jaxem import archive
 from jaxem.data import hosts
 from jaxem.engine.identity import describe_data
 from jaxem.engine.loop import Group
+from jaxem.engine.migration import Entries, from_version_1
 from jaxem.engine.program import Job
 from jaxem.engine.restarts import Standings
 
-_KIND = "checkpoint"
+_KIND, _GROUP = "checkpoint", "group size"
 
 
 @dataclass(frozen=True)
@@ -58,16 +59,19 @@ class Keeper:
 
     def __init__(self, checkpoint: Checkpoint, job: Job, arguments: dict[str, str]) -> None:
         self._path, self._seconds, self._job = Path(checkpoint.path), checkpoint.seconds, job
-        self._identity = arguments | {"data": describe_data(job.source), "group size": str(job.plan.group)}
+        self._identity = arguments | {"data": describe_data(job.source)}
         self._mesh, self._due = job.source.mesh, -np.inf
 
     def restore(self) -> State | None:
         if not hosts.from_leader(self._mesh, self._path.exists()):
             return None
+        with hosts.together(self._mesh):
+            found = self._read() if hosts.is_leader(self._mesh) else None
+        # Other devices, or another jaxem, may have held another number of restarts together.
+        self._job.regroup(int(hosts.from_leader(self._mesh, int(found[0]["fit"][_GROUP]) if found else 0)))
         state = State(Leg(0, 0, 0), *self._job.blank())
         with hosts.together(self._mesh):
-            if hosts.is_leader(self._mesh):
-                state = self._read(state)
+            state = self._filled(state, *found) if found else state
         leg, group, standings = hosts.from_leader(self._mesh, state)
         finished = leg.first >= self._job.plan.settings.n_init
         return State(Leg(*map(int, leg)), group, standings if finished or len(self._job.plan.firsts) > 1 else None)
@@ -85,19 +89,29 @@ class Keeper:
 
     def write(self, state: State) -> None:
         if hosts.is_leader(self._mesh):
-            archive.write(self._path, _KIND, {"fit": self._identity, "leg": state.leg}, _by_name(state))
+            fit = self._identity | {_GROUP: str(self._job.plan.group)}
+            archive.write(self._path, _KIND, {"fit": fit, "leg": state.leg}, _by_name(state))
         self._due = time.monotonic() + self._seconds
 
-    def _read(self, blank: State) -> State:
+    def _read(self) -> tuple[dict[str, Any], Entries]:
         header, saved = archive.read(self._path, _KIND)
         for name, own in self._identity.items():
             if (other := header.get("fit", {}).get(name)) != own:
-                what = {"data": "other data", "group size": "another number of restarts in memory together"}
+                what = "other data" if name == "data" else f"another {name}"
                 raise ValueError(
-                    f"The checkpoint {self._path} is of a fit with {what.get(name, f'another {name}')}: "
+                    f"The checkpoint {self._path} is of a fit with {what}: "
                     f"it has {other}, and this fit {own}. Use another path, or delete the file to start again."
                 )
+        if (size := int(header["fit"][_GROUP])) % (n_lanes := self._job.source.n_lanes):
+            raise ValueError(
+                f"The checkpoint {self._path} holds {size} restarts together, which {n_lanes} devices cannot share. "
+                "Use a mesh whose last axis divides that number."
+            )
+        return header, saved
+
+    def _filled(self, blank: State, header: dict[str, Any], saved: Entries) -> State:
         arrays = _by_name(blank)
+        saved = from_version_1(saved, arrays) if header["version"] == 1 else saved
         needed = {name for name in arrays if name.startswith("group") or header["leg"][0] > 0}
         if needed - set(saved) or any(arrays.get(name, np.zeros(())).shape != saved[name].shape for name in saved):
             raise ValueError(f"The checkpoint {self._path} is of another model: its parameters or statistics differ.")

@@ -83,7 +83,7 @@ def fit(
         max_iter: The most passes over the data for each restart.
         tol: Stop when the gain still to come in the bound, per unit of weight, is estimated to be below this.
             `tol=0, accelerate=False, max_iter=n` runs exactly n textbook EM steps.
-        accelerate: Whether to extrapolate with SQUAREM. "auto" does if the model has a `chart`.
+        accelerate: Whether to extrapolate from EM's steps. "auto" does if the model has a `chart`.
         gradient: "implicit" differentiates the fixed point, and gives NaN unless the fit has reached it.
             "unrolled" differentiates the steps taken, for short runs from a good `init`, and never accelerates.
         race: Which restarts to finish. "auto" gives up, from 50,000 rows on, those that crawl along far behind a

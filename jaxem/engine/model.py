@@ -112,6 +112,11 @@ def init_rows(model: Model) -> int:
     return getattr(model, "init_rows", INIT_ROWS)
 
 
+def unrotated(model: Model) -> Model:
+    """The model without any M step's choice among equally good rotations, which is no part of a gradient."""
+    return model.unrotated() if hasattr(model, "unrotated") else model
+
+
 def is_stochastic(model: Model) -> bool:
     return getattr(model, "stochastic", False)
 

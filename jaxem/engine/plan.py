@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxem.data.parts import worth_threads
 from jaxem.data.rows import Rows
-from jaxem.engine.model import Params, Stats, is_generalised, is_stochastic
+from jaxem.engine.model import Params, Stats, chart_of, is_generalised, is_stochastic
 from jaxem.engine.passes import local_sums, maximise
 from jaxem.engine.race import COSTLY_ROWS, Race
 from jaxem.engine.run import Rules, begin
@@ -39,6 +39,7 @@ class Plan:
 
     settings: Settings
     give_up: bool
+    chart_size: int
     group: int
     widths: tuple[int, ...]
     threaded: bool
@@ -61,7 +62,7 @@ class Plan:
         return [race.passes, end] if isinstance(race, Race) and race.passes < end else [end]
 
     def rules(self, setup: Setup, tol: Array) -> Rules:
-        return _rules(self.settings, self.give_up, setup, tol)
+        return _rules(self.settings, self.give_up, self.chart_size, setup, tol)
 
 
 def make_plan(sizes: Static, setup: Setup) -> Plan:
@@ -70,7 +71,8 @@ def make_plan(sizes: Static, setup: Setup) -> Plan:
     n_init, max_iter, _, race = settings[:4]
     give_up = race == "auto" and n_rows >= COSTLY_ROWS and min(n_init, max_iter) > 1
     params, stats = shapes = _shapes(setup)
-    rules = _rules(settings, give_up, setup, jnp.zeros(()))
+    chart_size = _calibrated_size(setup.model, params)
+    rules = _rules(settings, give_up, chart_size, setup, jnp.zeros(()))
     state = jax.eval_shape(lambda params: begin(jnp.zeros((), int), params, stats, rules), params)
     state_bytes = size_in_bytes(state) + max_iter * working_dtype().itemsize
     params_bytes = size_in_bytes(params)
@@ -79,12 +81,22 @@ def make_plan(sizes: Static, setup: Setup) -> Plan:
     if threaded and not divisible:  # Each thread then takes a restart.
         threaded, widths = group > 1, (1,)
     leaves, structure = jax.tree.flatten(shapes)
-    return Plan(settings, give_up, group * n_lanes, widths, threaded, (tuple(leaves), structure))
+    return Plan(settings, give_up, chart_size, group * n_lanes, widths, threaded, (tuple(leaves), structure))
 
 
-def _rules(settings: Settings, give_up: bool, setup: Setup, tol: Array) -> Rules:
+def _rules(settings: Settings, give_up: bool, chart_size: int, setup: Setup, tol: Array) -> Rules:
     weight, noisy = setup.totals.weight, is_stochastic(setup.model)
-    return Rules(settings.max_iter, settings.accelerate, give_up, noisy, settings.by_change, tol, weight)
+    return Rules(settings.max_iter, settings.accelerate, chart_size, give_up, noisy, settings.by_change, tol, weight)
+
+
+def _calibrated_size(model: Any, params: Params) -> int:
+    """The number of coordinates in the model's chart, if it has a calibrated one."""
+
+    def origin(params: Params) -> Any:
+        chart = chart_of(model, params)
+        return chart.to_free(params) if chart.calibrated else ()
+
+    return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(origin, params)))
 
 
 def _shapes(setup: Setup) -> tuple[Params, Stats]:

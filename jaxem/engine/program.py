@@ -1,6 +1,7 @@
 """The compiled steps of a fit, and their composition into one program for use inside JAX transformations."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -69,6 +70,11 @@ class Job:
     def widths(self) -> tuple[int, ...]:
         """The loops of a stage. A batch that is half empty hands over to a narrower one."""
         return self.plan.widths if self._hosted is None else self.plan.widths[:1]
+
+    def regroup(self, size: int) -> None:
+        """Holds this many restarts together, in place of the number planned."""
+        widths = (min(width, size // self.source.n_lanes) for width in self.plan.widths)
+        self.plan = replace(self.plan, group=size, widths=tuple(dict.fromkeys(widths)))
 
     def open(self, first: Any) -> Group:
         starts, rows = None, _START_PASSES * len(self.setup.sample[1])

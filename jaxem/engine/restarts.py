@@ -56,6 +56,8 @@ def crown(plan: Plan, setup: Setup, group: Group, standings: Standings | None) -
     """The standings after a group has ended. What is still running in it has been given up."""
     entries, weight = _judged(setup, _dropping(group, True)), setup.totals.weight
     best = take(entries, winner(entries, weight))
+    if group.runs.newton is not None and hasattr(setup.model, "rotated"):  # Its M steps were unrotated.
+        best = best._replace(kept=best.kept._replace(params=setup.model.rotated(best.kept.params)))
     records, n_init = (entries.summary, entries.history[:, :_RECORDED_PASSES]), plan.settings.n_init
     if standings is None:
         summary, histories = take(records, np.arange(n_init) % plan.group)

@@ -1,27 +1,29 @@
 """One run of EM: its state, and the pass that advances it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.data.rows import Rows
-from jaxem.engine.model import Model, Params, Stats
+from jaxem.engine.model import Model, Params, Stats, unrotated
 from jaxem.engine.passes import log_prior, maximise
+from jaxem.engine.quasi_newton import QuasiNewton
 from jaxem.engine.result import Status
 from jaxem.engine.squarem import Squarem
-from jaxem.engine.stopping import Drift, Watch, has_settled, only_jitters, rounding_error, slack
+from jaxem.engine.stopping import Drift, Watch, has_settled, rounding_error, slack
 from jaxem.trees import choose, typed_like, working_dtype, zeros_like
 
 RUNNING = -1
 
 
 class Rules(NamedTuple):
-    """What a run obeys. `weight` is the data's total."""
+    """What a run obeys. `chart_size` is zero unless the chart is calibrated. `weight` is the data's total."""
 
     max_iter: int
     accelerate: bool
+    chart_size: int
     give_up: bool
     stochastic: bool
     by_change: bool
@@ -61,6 +63,7 @@ class Run(NamedTuple):
     watch: Watch
     drift: Drift | None
     squarem: Squarem | None
+    newton: QuasiNewton | None
 
 
 def begin(number: Array, params: Params, stats_like: Stats, rules: Rules) -> Run:
@@ -75,9 +78,10 @@ def begin(number: Array, params: Params, stats_like: Stats, rules: Rules) -> Run
         regularised=jnp.asarray(False),
         passes=zero,
         status=jnp.int32(RUNNING),
-        watch=Watch(lowest, lowest, zero, jnp.zeros_like(lowest)),
+        watch=Watch(lowest, lowest, zero, jnp.zeros_like(lowest), jnp.zeros_like(lowest)),
         drift=Drift.start(params, zero) if rules.stochastic else None,
-        squarem=Squarem.start(params) if rules.accelerate else None,
+        squarem=Squarem.start(params) if rules.accelerate and not rules.chart_size else None,
+        newton=QuasiNewton.start(params, rules.chart_size) if rules.accelerate and rules.chart_size else None,
     )
 
 
@@ -87,10 +91,11 @@ def advance(
     """What follows the E step of `run.params` over all rows. Returns the new state and its entry in the history."""
     params, index = run.params, run.passes
     bound = data_bound + log_prior(model, params)
-    stepped = typed_like(params, maximise(model, params, stats, rows))
+    stepped = typed_like(params, maximise(model if run.newton is None else unrotated(model), params, stats, rows))
 
     # An extrapolation is only tried. Whatever is kept or judged came out of an M step, so it obeys the constraints.
-    plain = jnp.asarray(True) if run.squarem is None else ~run.squarem.on_trial
+    accelerator = run.squarem if run.newton is None else run.newton
+    plain = jnp.asarray(True) if accelerator is None else ~accelerator.on_trial
     sound = jnp.isfinite(bound) & ~_any(jax.tree.map(jnp.isnan, params))
     rounding, allowed = rounding_error(bound, rules.weight), slack(bound, rules.weight)
     leeway = model.leeway(params) if hasattr(model, "leeway") else jnp.inf if rules.stochastic else 0.0
@@ -101,17 +106,11 @@ def advance(
     shortfall = run.peak - bound
     accepted = ~plain & sound & (shortfall <= allowed)
 
-    chart = model.chart(params) if hasattr(model, "chart") else None
-    if chart is None or not chart.calibrated:
-        settled = ~_any(jax.tree.map(jnp.not_equal, params, stepped))
-    else:
-        step = chart.to_free(stepped)
-        settled = has_settled(step, rules.tol)
-        if run.squarem is not None:
-            back = chart.to_free(run.squarem.spare)
-            settled |= run.squarem.follows_spare & only_jitters(back, step, rules.tol, index)
+    moved, settled = _move_on(model, rules, run, stepped, accepted)
     fall = jnp.where(fell, run.crest - bound, 0)
     watch = choose(usable, run.watch.see(bound, fall, rules.tol, rules.weight, index), run.watch)
+    if moved.newton is not None:
+        watch = watch.see_step(moved.newton.gradient, index)
     drift, stalled = (None, watch.has_stalled(index)) if run.drift is None else run.drift.see(params, stepped, index)
     converged = usable & (rules.tol > 0) & (settled | stalled)
     if rules.by_change:
@@ -134,13 +133,26 @@ def advance(
     ):
         status = jnp.where(condition, jnp.int32(outcome), status)
 
-    squarem, following, entry = None, stepped, bound
-    if run.squarem is not None and chart is not None:
-        squarem, following = run.squarem.advance(chart, params, stepped, accepted, index + 1 < rules.max_iter)
-        following, entry = typed_like(params, following), jnp.where(plain & ~usable, bound, kept.bound)
-    return Run(
-        run.number, following, kept, peak, crest, jnp.isinf(leeway), index + 1, status, watch, drift, squarem
-    ), entry
+    entry = jnp.where(plain & ~usable, bound, kept.bound) if rules.accelerate else bound
+    state = moved._replace(kept=kept, peak=peak, crest=crest, regularised=jnp.isinf(leeway))
+    return state._replace(passes=index + 1, status=status, watch=watch, drift=drift), entry
+
+
+def _move_on(model: Any, rules: Rules, run: Run, stepped: Params, accepted: Array) -> tuple[Run, Bool[Array, ""]]:
+    """The run with the parameters for its next pass, and whether those of this pass have stopped moving."""
+    params, may_try = run.params, run.passes + 1 < rules.max_iter
+    if run.newton is not None:
+        newton, following, settled = run.newton.advance(
+            model.chart(params), stepped, accepted, rules.tol, run.passes, may_try
+        )
+        return run._replace(params=typed_like(params, following), newton=typed_like(run.newton, newton)), settled
+    if rules.chart_size:
+        return run._replace(params=stepped), has_settled(model.chart(params).to_free(stepped), rules.tol)
+    settled = ~_any(jax.tree.map(jnp.not_equal, params, stepped))
+    if run.squarem is None:
+        return run._replace(params=stepped), settled
+    squarem, following = run.squarem.advance(model.chart(params), params, stepped, accepted, may_try)
+    return run._replace(params=typed_like(params, following), squarem=squarem), settled
 
 
 def _any(flags: object) -> Array:

@@ -2,7 +2,7 @@
 
 Two EM steps θ₀ → θ₁ → θ₂ give r = θ₁ − θ₀ and v = θ₂ − 2θ₁ + θ₀. The third pass tries θ₀ + 2αr + α²v with
 α = |r·v| / v·v. If that scores well enough its M step starts the next cycle, and otherwise θ₂ does.
-Now and then a slow run tries a leap in its place.
+It needs no gradient, so it serves the charts that are not calibrated.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxem.engine.leap import Mark
 from jaxem.engine.model import Chart, Params
 from jaxem.trees import choose, divide_or, inner, working_dtype
 
@@ -27,22 +26,16 @@ class Squarem(NamedTuple):
     spare: Params
     alpha: Float[Array, ""]
     limit: Float[Array, ""]
-    mark: Mark
 
     @classmethod
     def start(cls, params: Params) -> "Squarem":
         one = jnp.ones((), working_dtype())
-        return cls(jnp.int32(_FIRST), params, one, _GROWTH * one, Mark(params, params, jnp.int32(0)))
+        return cls(jnp.int32(_FIRST), params, one, _GROWTH * one)
 
     @property
     def on_trial(self) -> Bool[Array, ""]:
         """Whether this pass scores an extrapolation, and not the result of an M step."""
         return self.phase == _TRIAL
-
-    @property
-    def follows_spare(self) -> Bool[Array, ""]:
-        """Whether this pass scores the M step from `spare`."""
-        return self.phase == _SECOND
 
     def advance(
         self, chart: Chart, params: Params, stepped: Params, accepted: Array, may_try: Array
@@ -54,10 +47,9 @@ class Squarem(NamedTuple):
         alpha = divide_or(jnp.abs(inner(back, bend)), inner(bend, bend), 1)
         alpha = jnp.minimum(alpha, self.limit)
         move = jax.tree.map(lambda b, v: (1 - 2 * alpha) * b + alpha**2 * v, back, bend)
-        leap, leaps = self.mark.leap(chart, forth)
-        trial = chart.from_free(choose(leaps, leap, move))
+        trial = chart.from_free(move)
 
-        tries = self.follows_spare & ((alpha > 1) | leaps) & may_try
+        tries = (self.phase == _SECOND) & (alpha > 1) & may_try
         rejected = self.on_trial & ~accepted
         limit = jnp.where(self.on_trial & (self.alpha >= self.limit), self.limit * _GROWTH, self.limit)
         state = Squarem(
@@ -65,6 +57,5 @@ class Squarem(NamedTuple):
             spare=choose(tries, stepped, params),
             alpha=alpha.astype(limit.dtype),
             limit=jnp.where(rejected, jnp.maximum(self.alpha / _GROWTH, _GROWTH / 2), limit),
-            mark=self.mark.aged(params, stepped, self.follows_spare),
         )
         return state, choose(tries, trial, choose(rejected, self.spare, stepped))

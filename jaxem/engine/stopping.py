@@ -1,12 +1,11 @@
 """When a run has converged.
 
 A small change in the bound says little: where EM is slow, many small changes are still to come. A run stops when
-its M step gains next to nothing, when its steps are only rounding noise, or when the bound has long stood still.
+its steps promise next to nothing, when they are only rounding noise, or when the bound has long stood still.
 """
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
@@ -15,8 +14,12 @@ from jaxem.trees import choose, divide_or, inner, working_dtype
 
 # Steps that each gain this share of tol add up to less than tol, unless EM's rate is above 0.9999.
 _GAIN_SHARE = 1e-4
+# Newton's step may promise this share of tol. It knows only of the directions in which the run has lately moved.
+_NEWTON_SHARE = 1e-3
 # The bound must stand still for this many passes, or for a third of the run if that is longer.
 _PATIENCE = 20
+# Noise seldom makes a squared step this many times smaller than any before it.
+_CALMER = 2
 # A parameter has a trend if its squared move is this many times that of a random walk: three standard deviations.
 _TREND = 9
 # A fall counts as jitter up to this many times the slack, and fades by this factor with each pass.
@@ -34,14 +37,19 @@ def has_settled(step: Any, tol: Array) -> Bool[Array, ""]:
     return 0.5 * inner(step, step) < _GAIN_SHARE * tol
 
 
-def only_jitters(back: Any, forth: Any, tol: Array, index: Array) -> Bool[Array, ""]:
-    """Whether two M steps, to the chart's origin from `back` and on to `forth`, are rounding noise about a maximum.
+def has_little_to_come(step: Array, newton: Array, tol: Array) -> Bool[Array, ""]:
+    """Whether Newton's step would gain next to nothing either. On a plateau it is far longer than the M step."""
+    return 0.5 * inner(step, newton) < _NEWTON_SHARE * tol
+
+
+def only_jitters(last: Array, step: Array, tol: Array, index: Array) -> Bool[Array, ""]:
+    """Whether two M steps in a row are rounding noise about a maximum.
 
     True EM steps never turn back. Any trend under the noise is at most the mean step, whose square is what a pass
     gains. The longer a run has taken to get here, the slower it is, and the longer that gain may go on.
     """
-    mean_step = jax.tree.map(lambda a, b: (b - a) / 2, back, forth)
-    return (inner(back, forth) > 0) & (inner(mean_step, mean_step) * _PATIENCE * index < tol)
+    mean_step = (last + step) / 2
+    return (inner(last, step) < 0) & (inner(mean_step, mean_step) * _PATIENCE * index < tol)
 
 
 def rounding_error(bound: Array, weight: Array) -> Array:
@@ -57,12 +65,16 @@ def slack(bound: Array, weight: Array) -> Array:
 
 
 class Watch(NamedTuple):
-    """The range in which the bound has stayed since the pass `since`, and how much it has lately jittered."""
+    """The range in which the bound has stayed since the pass `since`, and how much it has lately jittered.
+
+    `calm` is one over the squared length of the last step that was far shorter than those before it.
+    """
 
     high: Float[Array, ""]
     low: Float[Array, ""]
     since: Int[Array, ""]
     jitter: Float[Array, ""]
+    calm: Float[Array, ""]
 
     def see(self, bound: Array, fall: Array, tol: Array, weight: Array, index: Array) -> "Watch":
         """Notes a new high, or a new low while a regulariser pulls the bound down, by `fall` in this pass.
@@ -74,7 +86,12 @@ class Watch(NamedTuple):
         rose, sank = bound > self.high + margin, (fall > 0) & (bound < self.low - margin)
         moved = rose | sank
         high, low = jnp.where(rose, bound, self.high), jnp.where(moved, bound, self.low)
-        return Watch(high, low, jnp.where(moved, index, self.since), jitter)
+        return Watch(high, low, jnp.where(moved, index, self.since), jitter, self.calm)
+
+    def see_step(self, step: Array, index: Array) -> "Watch":
+        """A run whose steps still shrink is on its way, even if noise in the bound hides that."""
+        calm = 1 / inner(step, step)
+        return choose(calm > _CALMER * self.calm, self._replace(since=index, calm=calm), self)
 
     def see_change(self, bound: Array, least: Array, index: Array) -> "Watch":
         """For the rule of `Change`: `high` is the last bound, and `since` the last pass that changed it enough."""

@@ -39,8 +39,8 @@ T = TypeVar("T")
 
 # Rounding a mean can cost that much where a standard deviation spans only this many floating-point steps.
 _FEW_STEPS = 16
-# The chart's frame is widened by this share, or rounding noise in a nearly singular direction would drown all else.
-_CHART_RIDGE = 1e-3
+# A variance within this factor of `reg_covar` has nothing from the data.
+_ONLY_REGULARISER = 1.0001
 # A start's variances are widened by this share, so that its matrices are far from singular.
 _START_RIDGE = 1e-3
 # Up to this many factors, one product with them all is quicker than fetching each drawn row's own.
@@ -103,13 +103,18 @@ class Gaussian(BuiltIn):
     def _fills_matrices(self) -> bool:
         return self.missing and self.structure.correlated
 
+    @property
+    def _floor_grid(self) -> Array | None:
+        """An infinite step marks a constant column. The floor needs that mark only where values are missing."""
+        return self.grid if self.missing or self.grid is None else jnp.nan_to_num(self.grid, posinf=0)
+
     def survey(self, sample: Rows, rows: Rows) -> Any:
         grid = floor.measure_grid(sample, rows) if self.grid is None and self.reg_covar is None else None
         return grid, self._prior and self._prior.survey(sample, rows)
 
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "Gaussian":
         gaps, moments = found
-        grid = self.grid if gaps is None else gaps.values if self.missing else jnp.nan_to_num(gaps.values, posinf=0)
+        grid = self.grid if gaps is None else gaps.values
         return replace(self, grid=grid, _prior=self._prior and self._prior.completed(sample, moments, n_components))
 
     def form(self, params: GaussianParams) -> Centred:
@@ -159,7 +164,7 @@ class Gaussian(BuiltIn):
         stack = with_diagonal(stack, (1 + _START_RIDGE) * diagonal(stack) + imagined * pooled)
         stack /= per_row(structure.over_components(mass) + imagined, stack)
         variances = structure.over_columns(diagonal(stack))
-        variances = floor.find_floor(structure, self.grid, shares, anchor + means, pooled[None]).lift(variances)
+        variances = floor.find_floor(structure, self._floor_grid, shares, anchor + means, pooled[None]).lift(variances)
         return GaussianParams(anchor + means, structure.unstack(self._regularise(stack, variances)))
 
     def sweep(
@@ -211,7 +216,7 @@ class Gaussian(BuiltIn):
         """Changes in each component's whitened frame, where the Fisher information is the identity."""
         structure, stack = self.structure, self.stack(params)
         limits = self._floor_at(params, weights)
-        root, whiten = factor(with_diagonal(stack, (1 + _CHART_RIDGE) * diagonal(stack)))
+        root, whiten = factor(stack)
         weights = say(weights)
         mean_scale = jnp.sqrt(weights)[:, None]
         scale = per_row(jnp.sqrt(0.5 * structure.over_components(weights)), stack)
@@ -289,6 +294,10 @@ class Gaussian(BuiltIn):
     def boundary(self, params: GaussianParams, rows: PerComponent) -> GaussianParams:
         """A variance at the floor takes its covariances with it, and a ridge the whole matrix."""
         marks, ridged = self._floored(params, rows / rows.sum())
+        if self.reg_covar is not None:
+            marks |= diagonal(self.stack(params)) <= _ONLY_REGULARISER * self.reg_covar
+        elif self.grid is not None and self._prior is None and not self.structure.isotropic:
+            marks |= jnp.isinf(self.grid)
         if self.structure.correlated:
             marks = marks[:, :, None] | marks[:, None, :] | ridged[:, :, None]
         return GaussianParams(jnp.isinf(params.means), self.structure.unstack(marks))
@@ -351,7 +360,7 @@ class Gaussian(BuiltIn):
         return self.structure.stack(params.covariances, params.means.shape[1])
 
     def _floor_at(self, params: GaussianParams, weights: Array) -> floor.Floor:
-        return floor.find_floor(self.structure, self.grid, weights, params.means, diagonal(self.stack(params)))
+        return floor.find_floor(self.structure, self._floor_grid, weights, params.means, diagonal(self.stack(params)))
 
     def _regularise(self, stack: Stack, variances: Array) -> Stack:
         return with_diagonal(stack, variances if self.reg_covar is None else variances + self.reg_covar)
@@ -376,5 +385,5 @@ class Gaussian(BuiltIn):
         return (
             means,
             structure.over_columns(stack),
-            floor.find_floor(structure, self.grid, shares, means, variances, before),
+            floor.find_floor(structure, self._floor_grid, shares, means, variances, before),
         )

@@ -43,6 +43,14 @@ class Hooked(Family):
         """The nearest parameters that meet the family's constraints."""
         return params
 
+    def rotated(self, params: Params) -> Params:
+        """Of all rotations that give the same distribution, the one that the M step returns."""
+        return params
+
+    def unrotated(self) -> "Hooked":
+        """The family with an M step that makes no such choice. It is the same object if it never made one."""
+        return self
+
     def loosen(self, params: Params) -> Params:
         """A start near these parameters, off any boundary that the M step could not leave."""
         return params

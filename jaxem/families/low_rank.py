@@ -23,7 +23,7 @@ from jaxem.families.gaussian import Gaussian
 from jaxem.families.least_squares import Residuals
 from jaxem.families.mass import health, say
 from jaxem.kernels.jacobi import diagonalise
-from jaxem.kernels.linalg import diagonal, factor
+from jaxem.kernels.linalg import diagonal, eigenvectors, factor, sandwich
 from jaxem.kernels.xla.layout import materialise, standard_normal
 from jaxem.precision import matmul
 from jaxem.trees import divide_or, one_hot, per_row
@@ -39,6 +39,8 @@ _START_STEPS, _START_NOISE = 4, 1e-3
 _SHARE_ROUNDINGS = 256
 # A column with a smaller noise share is taken to have none. In a start, it is given the second share.
 _HEYWOOD_SHARE, _LOOSE_SHARE = 1e-3, 2e-2
+# In the chart, no noise counts for less than one with this share.
+_LEAST_SAY = 0.1
 
 
 class LowRankParams(NamedTuple):
@@ -50,13 +52,21 @@ class LowRankParams(NamedTuple):
 
 
 class Posterior:
-    """The factors given a row: Normal(gain (x − μ), covariance), with covariance = (I + Λᵀ Ψ⁻¹ Λ)⁻¹."""
+    """The factors given a row: Normal(gain (x − μ), covariance), with covariance = (I + Λᵀ Ψ⁻¹ Λ)⁻¹.
+
+    That matrix is formed along its own axes. In any other rotation, a column with next to no noise would round the
+    weak factors away.
+    """
 
     def __init__(self, params: LowRankParams, noise: Float[Array, "components dims"]) -> None:
-        self.params, self.noise, scaled = params, noise, params.loadings / noise[..., None]
-        root, whiten = factor(matmul(scaled.mT, params.loadings) + jnp.eye(scaled.shape[2]))
-        self.covariance = matmul(whiten.mT, whiten)
-        self.gain = matmul(scaled, self.covariance)
+        self.params, self.noise = params, noise
+        self._axes = eigenvectors(lax.stop_gradient(matmul((params.loadings / noise[..., None]).mT, params.loadings)))
+        self._loadings = materialise(matmul(params.loadings, self._axes))
+        scaled = self._loadings / noise[..., None]
+        root, whiten = factor(matmul(scaled.mT, self._loadings) + jnp.eye(scaled.shape[2]))
+        self._covariance = matmul(whiten.mT, whiten)
+        self._gain = matmul(scaled, self._covariance)
+        self.gain = matmul(self._gain, self._axes.mT)
         self.peak = -0.5 * jnp.log(2 * math.pi * noise).sum(1) - jnp.log(diagonal(root)).sum(1)
 
     def explain(self, x: Table) -> tuple[Array, Array, ByComponent]:
@@ -69,14 +79,14 @@ class Posterior:
 
     def uncertainty(self, mass: PerComponent) -> Residuals:
         """What the factors' covariance adds to the statistics of their means."""
-        spread, last = self.covariance * mass[:, None, None], ((0, 0), (0, 0), (0, 1))
-        unsure = matmul(self.params.loadings, spread)
-        gram = jnp.pad(spread, ((0, 0), (0, 1), (0, 1)))
-        return Residuals(gram, -jnp.pad(unsure, last), (unsure * self.params.loadings).sum(2))
+        spread, last = self._covariance * mass[:, None, None], ((0, 0), (0, 0), (0, 1))
+        unsure = matmul(self._loadings, spread)
+        gram = jnp.pad(sandwich(self._axes, spread), ((0, 0), (0, 1), (0, 1)))
+        return Residuals(gram, -jnp.pad(matmul(unsure, self._axes.mT), last), (unsure * self._loadings).sum(2))
 
     def noise_shares(self) -> Float[Array, "components dims"]:
         """ψ_j (Σ⁻¹)_jj: how much of a column's variance, given all the others, is its own noise."""
-        return jnp.maximum(1 - (self.gain * self.params.loadings).sum(2), 0)
+        return jnp.maximum(1 - (self._gain * self._loadings).sum(2), 0)
 
 
 @jax.tree_util.register_dataclass
@@ -93,6 +103,7 @@ class LowRankGaussian(BuiltIn):
     _: KW_ONLY
     noise: str = field(default="diag", metadata={"static": True})
     _grid: Array | None = field(default=None, repr=False)
+    _rotates: bool = field(default=True, repr=False, metadata={"static": True})
 
     params_type: ClassVar[Any] = LowRankParams
 
@@ -141,11 +152,18 @@ class LowRankGaussian(BuiltIn):
         least = self._least(found, mass / mass.sum())
         found = self.hold(self._with_noise(found, jnp.maximum(noise, least)), params)
         noise = self._better_noise(found, divide_or(at_means.after(change).squares, mass[:, None], 1))
-        found = self.admit(self.hold(self._with_noise(found, jnp.maximum(noise, least)), params), mass)
+        found = self.hold(self._with_noise(found, jnp.maximum(noise, least)), params)
+        found = self.rotated(found) if self._rotates else found
         return jax.tree.map(lambda new, old: jnp.where(per_row(mass > 0, new), new, old), found, params)
 
     def admit(self, params: LowRankParams, weights: PerComponent) -> LowRankParams:
+        return self.rotated(params)
+
+    def rotated(self, params: LowRankParams) -> LowRankParams:
         return params._replace(loadings=_canonical(params.loadings, self._noise(params))) if self._expands else params
+
+    def unrotated(self) -> "LowRankGaussian":
+        return replace(self, _rotates=False)
 
     def loosen(self, params: LowRankParams) -> LowRankParams:
         """Near zero noise, the bound hardly moves and rounding hides which way the noise should go."""
@@ -192,7 +210,9 @@ class LowRankGaussian(BuiltIn):
         noise, least = self._noise(params), self._least(params, weights)
         # A column's spread stands in for its noise, which can be so small that rounding would never settle.
         scale = jnp.sqrt(say(weights)[:, None] / (noise + 0.01 * jnp.square(params.loadings).sum(2)))
-        spread = jnp.sqrt(0.5 * say(weights))[:, None]
+        # A column tells of its noise only as far as the other columns leave that to be seen.
+        shares = self._structure.over_columns(self.posterior(params).noise_shares())
+        spread = jnp.sqrt(0.5 * say(weights)[:, None] * jnp.maximum(shares, _LEAST_SAY))
 
         def to_free(other: LowRankParams) -> tuple[Array, Array, Array]:
             moves = scale * (other.means - params.means), scale[..., None] * (other.loadings - params.loadings)

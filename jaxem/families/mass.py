@@ -5,8 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxem.engine.model import Health
+from jaxem.engine.model import Chart, Health
 from jaxem.families.family import PerComponent
+from jaxem.kernels.special import safe_sqrt
 
 # A component with fewer rows than this is reported as empty.
 EMPTY_ROWS = 0.01
@@ -15,6 +16,18 @@ EMPTY_ROWS = 0.01
 def say(weights: PerComponent) -> PerComponent:
     """How much each component counts in a chart: its weight, and a little more so that a small one is not ignored."""
     return weights + 0.01 / len(weights)
+
+
+def root_chart(rates: Array, weight: Array | float) -> Chart:
+    """In the square root of a rate or a probability, the information is constant and zero is within reach.
+
+    A zero stays as it is.
+    """
+    root, scale = safe_sqrt(rates), 2 * jnp.sqrt(weight)
+    return Chart(
+        lambda other: scale * (safe_sqrt(other) - root),
+        lambda free: jnp.where(root > 0, jnp.square(root + free / scale), 0),
+    )
 
 
 def at_an_end(probabilities: Array, rows: Any) -> Array:

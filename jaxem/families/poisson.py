@@ -16,10 +16,10 @@ from jaxem.families.columns import ColumnSums, filled
 from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import PerComponent, Responsibilities, Table
-from jaxem.families.mass import EMPTY_ROWS, say
+from jaxem.families.mass import EMPTY_ROWS, root_chart, say
 from jaxem.families.priors import GammaPrior
 from jaxem.families.tallies import START_COUNT, check_counts, unless_counts
-from jaxem.kernels.special import deviance, log_factorial, safe_log, safe_sqrt, stirling_of_count
+from jaxem.kernels.special import deviance, log_factorial, safe_log, stirling_of_count
 from jaxem.kernels.xla.layout import entrywise
 from jaxem.precision import matmul
 from jaxem.trees import divide_or
@@ -79,12 +79,7 @@ class Poisson(TwoForms):
         return PoissonParams(divide_or(counts, exposure, params.rates))
 
     def chart(self, params: PoissonParams, weights: PerComponent) -> Chart:
-        """In the square root of a rate, the information is constant and zero is within reach."""
-        root, scale = safe_sqrt(params.rates), 2 * jnp.sqrt(say(weights))[:, None]
-        return Chart(
-            lambda other: scale * (safe_sqrt(other.rates) - root),
-            lambda free: PoissonParams(jnp.where(root > 0, jnp.square(root + free / scale), 0)),
-        )
+        return Chart.of_parts([root_chart(params.rates, say(weights)[:, None])], PoissonParams._make)
 
     def log_prior(self, params: PoissonParams) -> Array | float:
         return 0.0 if self._prior is None else self._prior.log_prob(params.rates)

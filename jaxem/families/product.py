@@ -89,6 +89,14 @@ class Product(Hooked):
     def admit(self, params: tuple, weights: PerComponent) -> tuple:
         return self._each("admit", params, self._same(weights))
 
+    def rotated(self, params: tuple) -> tuple:
+        return self._each("rotated", params)
+
+    def unrotated(self) -> "Product":
+        before = list(map(hooked, self.families))
+        families = tuple(family.unrotated() for family in before)
+        return self if all(map(operator.is_, families, before)) else replace(self, families=families)
+
     def loosen(self, params: tuple) -> tuple:
         return self._each("loosen", params)
 

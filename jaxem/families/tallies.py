@@ -14,9 +14,9 @@ from jaxem.families.columns import filled
 from jaxem.families.evaluator import Evaluated, Evaluator
 from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import PerComponent, Responsibilities, Table
-from jaxem.families.mass import at_an_end, say
+from jaxem.families.mass import at_an_end, root_chart, say
 from jaxem.families.priors import Dirichlet
-from jaxem.kernels.special import deviance, log_factorial, safe_log, safe_sqrt, stirling_of_count
+from jaxem.kernels.special import deviance, log_factorial, safe_log, stirling_of_count
 from jaxem.kernels.xla.layout import entrywise
 from jaxem.precision import matmul
 from jaxem.trees import divide_or, per_row
@@ -103,12 +103,8 @@ class Tallies(TwoForms):
         return self.from_cells(divide_or(counts, counts.sum(2, keepdims=True), self.cells(params)))
 
     def chart(self, params: Params, weights: PerComponent) -> Chart:
-        """In square roots of probabilities, the information is constant and zero is within reach."""
-        root, scale = safe_sqrt(self.cells(params)), 2 * jnp.sqrt(say(weights)[:, None, None] * self.typical_draws())
-        return Chart(
-            lambda other: scale * (safe_sqrt(self.cells(other)) - root),
-            lambda free: self.from_moments(jnp.where(root > 0, jnp.square(root + free / scale), 0)),
-        )
+        to_free, from_free, _ = root_chart(self.cells(params), say(weights)[:, None, None] * self.typical_draws())
+        return Chart(lambda other: to_free(self.cells(other)), lambda free: self.from_moments(from_free(free)))
 
     def log_prior(self, params: Params) -> Array | float:
         if self._prior is None:

@@ -77,6 +77,13 @@ class Components(ABC):
         params = held(params, source, set(self.fixed) & set(self._own_fields))
         return params._replace(components=self._family.hold(params.components, source.components))
 
+    def rotated(self, params: Any) -> Any:
+        return params._replace(components=self._family.rotated(params.components))
+
+    def unrotated(self) -> Self:
+        own = hooked(self.family)
+        return self if (family := own.unrotated()) is own else replace(self, family=family)  # type: ignore[type-var]
+
     def loosen(self, params: Any) -> Any:
         return params._replace(components=self._family.loosen(params.components))
 

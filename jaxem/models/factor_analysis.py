@@ -55,6 +55,7 @@ class FactorAnalysis:
     noise: str = field(default="diag", metadata={"static": True})
     fixed: tuple[str, ...] = field(default=(), metadata={"static": True})
     _grid: Array | None = field(default=None, repr=False)
+    _rotates: bool = field(default=True, repr=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fixed", as_names(self.fixed))
@@ -112,7 +113,13 @@ class FactorAnalysis:
         return held(params, source, self.fixed)
 
     def admit(self, params: FactorAnalysisParams) -> FactorAnalysisParams:
-        return _single(self._family.admit(_stacked(params), jnp.ones(1)))
+        return self.rotated(params)
+
+    def rotated(self, params: FactorAnalysisParams) -> FactorAnalysisParams:
+        return _single(self._family.rotated(_stacked(params)))
+
+    def unrotated(self) -> "FactorAnalysis":
+        return replace(self, _rotates=False)
 
     def loosen(self, params: FactorAnalysisParams) -> FactorAnalysisParams:
         return _single(self._family.loosen(_stacked(params)))
@@ -155,7 +162,7 @@ class FactorAnalysis:
     @property
     def _family(self) -> LowRankGaussian:
         fixed = tuple("means" if name == "mean" else name for name in self.fixed)
-        return LowRankGaussian(self.n_factors, noise=self.noise, _grid=self._grid, _fixed=fixed)
+        return LowRankGaussian(self.n_factors, noise=self.noise, _grid=self._grid, _rotates=self._rotates, _fixed=fixed)
 
 
 def _stacked(params: FactorAnalysisParams) -> LowRankParams:

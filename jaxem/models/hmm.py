@@ -20,12 +20,12 @@ from jaxem.data.stream import Stream
 from jaxem.engine.inputs import batches_of, check_count, read
 from jaxem.engine.model import Chart, Params, Stats, freeze, thaw
 from jaxem.families.family import Family
-from jaxem.families.mass import at_an_end, say
+from jaxem.families.mass import at_an_end, root_chart, say
 from jaxem.families.priors import Dirichlet, Prior
 from jaxem.kernels.chain import Chain
 from jaxem.kernels.special import infinite_if_impossible
 from jaxem.kernels.xla.layout import ROWS_FIRST
-from jaxem.models.components import Components, as_probabilities, averaging_one, simplex_chart, without_traces
+from jaxem.models.components import Components, as_probabilities, averaging_one, without_traces
 from jaxem.models.scoring import Scorer, score, score_blocks, score_dataset, write
 from jaxem.precision import matmul
 from jaxem.trees import divide_or, working_dtype
@@ -34,6 +34,8 @@ from jaxem.trees import divide_or, working_dtype
 _STICKINESS = (0.5, 0.0, 0.9)
 # A pass holds this many numbers for each step and state.
 _COPIES = 4
+# In the chart, the first state counts as if sequences had a hundred steps.
+_INITIAL_SAY = 0.01
 
 
 class HMMParams(NamedTuple):
@@ -198,10 +200,9 @@ class HMM(Components):
 
         def chart(params: HMMParams) -> Chart:
             shares = self.shares(params)
-            # Many of these probabilities fall steadily to zero, so a small one must count for little.
             parts = (
-                simplex_chart(params.initial, 0.01 * params.initial + 1e-20),
-                simplex_chart(params.transition, say(shares)[:, None] * params.transition + 1e-20),
+                _chain_chart(params.initial, _INITIAL_SAY),
+                _chain_chart(params.transition, say(shares)[:, None]),
                 family_chart(params.components, shares),
             )
             return Chart.of_parts(parts, lambda fields: self.hold(HMMParams(*fields), params))
@@ -303,3 +304,9 @@ def _sample(frozen: Any, params: HMMParams, key: Array, n: int) -> tuple[Any, Ar
     state_key, row_key = jax.random.split(key)
     states = _walk(params, state_key, jnp.arange(n) == 0)
     return thaw(frozen).family.sample(params.components, row_key, states), states
+
+
+def _chain_chart(probabilities: Array, weight: Array | float) -> Chart:
+    """Many of a chain's probabilities fall steadily to zero, so a small one must count for little."""
+    to_free, from_free, _ = root_chart(probabilities, weight)
+    return Chart(to_free, lambda free: (moved := from_free(free)) / moved.sum(-1, keepdims=True))

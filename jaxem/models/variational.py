@@ -226,9 +226,10 @@ class VariationalMixture(FiniteLatent):
         return MixtureStats(stats.mass, self._normal.rebase(*stats, old.normal, new.normal))
 
     def chart(self, params: VariationalParams) -> Chart:
-        """Each count moves by its logarithm."""
+        """Each count moves by its logarithm. All three follow the mass, so only one has its full say."""
         normal, scale = self._normal.chart(params.normal, params.weights), jnp.sqrt(say(params.weights))
-        least_df, scales = params.means.shape[1] - 1, (scale, scale, scale.mean() if params.df.ndim == 0 else scale)
+        least_df, minor = params.means.shape[1] - 1, 0.1 * scale
+        scales = minor, scale, minor.mean() if params.df.ndim == 0 else minor
 
         def counts(params: VariationalParams) -> tuple[Array, ...]:
             return params.concentration, params.strength, params.df - least_df

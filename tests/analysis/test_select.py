@@ -14,9 +14,10 @@ MODELS = [mixture("full", k) for k in range(1, 7)]
 
 
 def test_the_narrow_column_decides_and_one_compilation_serves_every_size():
-    jaxem.select([MODELS[0], MODELS[-1]], X, key=KEY)
+    options = {"key": KEY, "n_init": 8}  # Half of all restarts with six components collapse.
+    jaxem.select([MODELS[0], MODELS[-1]], X, **options)
     with compilations() as seen:
-        selection = jaxem.select(MODELS, X, key=KEY)
+        selection = jaxem.select(MODELS, X, **options)
     assert not seen and selection.model is MODELS[1]
     assert len(set(zip(SIDES, selection.model.predict(selection.result.params, X).tolist(), strict=True))) == 2
     table = pd.DataFrame(selection.table)

@@ -5,7 +5,7 @@ from scipy import differentiate, stats
 
 import jaxem
 from jaxem.analysis.resampling import _matching
-from tests.support import KEY, LINKAGE_COUNTS, LINKAGE_THETA, Linkage, mixture, stream_of
+from tests.support import KEY, LINKAGE_COUNTS, LINKAGE_THETA, Linkage, mixture, ordered, stream_of
 
 slow = pytest.mark.slow
 MODEL = mixture("diag", 2)
@@ -40,6 +40,17 @@ def test_both_kinds_of_error_equal_numerical_derivatives():
     np.testing.assert_allclose(free(jaxem.standard_errors(MODEL, params, x)), covariance.diagonal() ** 0.5, rtol=1e-3)
     robust = jaxem.standard_errors(MODEL, params, stream_of(x, sizes=(9,)), sandwich=True)
     np.testing.assert_allclose(free(robust), (covariance @ scores.T @ scores @ covariance).diagonal() ** 0.5, rtol=1e-3)
+
+
+@slow
+@pytest.mark.parametrize("options", [{"covariance": "diag"}, {}, {"reg_covar": 1e-6}])
+def test_a_constant_column_changes_no_other_error(options):
+    model, x = mixture(k=2, **options), draw(0)[:, None]
+    wide = np.c_[x, np.full(len(x), 3, np.float32)]
+    alone, found = (jaxem.standard_errors(model, ordered(jaxem.fit(model, d, key=KEY).params), d) for d in (x, wide))
+    np.testing.assert_allclose(found.weights, alone.weights, rtol=5e-3)
+    np.testing.assert_allclose(found.components.means[:, :1], alone.components.means, rtol=5e-3)
+    assert np.isnan(found.components.covariances.reshape(2, -1)[:, 1:]).all()
 
 
 def test_the_parameters_of_other_data_are_refused():

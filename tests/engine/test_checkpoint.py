@@ -15,9 +15,11 @@ from jaxem.data.placement import Placement, place
 from jaxem.engine import driver, schedule
 from jaxem.engine.identity import describe_data
 from jaxem.engine.inputs import read
+from jaxem.engine.migration import from_version_1
 from tests.support import KEY, assert_close, assert_same_bits, blobs, mixture, python, stream_of
 
 X, MODEL = blobs(spread=1.5)[0], mixture("diag")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 # Dies in the middle of its third write.
 KILLED = """
@@ -131,14 +133,47 @@ def test_a_checkpoint_of_another_fit_is_refused_by_name_and_kept(tmp_path):
     assert path.read_bytes() == before
 
 
-def test_a_checkpoint_of_version_1_resumes(tmp_path):
-    path = shutil.copy(Path(__file__).parents[1] / "fixtures" / "checkpoint_v1.npz", tmp_path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_resumes(version, tmp_path):
+    path = shutil.copy(FIXTURES / f"checkpoint_v{version}.npz", tmp_path)
     x = np.array([0, 1, 2, 3, 5, 8, 9, 10, 12, 13], np.float32)
     resumed, fresh = (
         jaxem.fit(mixture("diag", 2), x, key=KEY, n_init=2, max_iter=50, checkpoint=c) for c in (path, None)
     )
     assert resumed.converged
     assert_close(resumed.params, fresh.params, 1e-4)
+
+
+def test_version_1_goes_on_from_its_last_m_steps_and_loses_no_result():
+    saved = archive.read(FIXTURES / "checkpoint_v1.npz", "checkpoint")[1]
+    shared = {name: 0 * value for name, value in saved.items() if "squarem" not in name}
+    moved = from_version_1(saved, shared)
+    assert saved["group.runs.squarem.phase"].tolist() == [2, 1]  # Only the first run is on trial.
+    for name in shared:
+        spare = saved[name.replace("runs.params", "runs.squarem.spare")]
+        np.testing.assert_array_equal(moved[name], [spare[0], saved[name][1]])
+    kept = {name: value for name, value in saved.items() if "mark" not in name}
+    np.testing.assert_equal(from_version_1(saved, kept), kept)
+
+
+def test_a_checkpoint_resumes_where_more_restarts_would_fit_in_memory(tmp_path, monkeypatch):
+    options, write = {"key": KEY, "n_init": 6, "max_iter": 9}, archive.write
+
+    def crash(path, kind, header, arrays):
+        write(path, kind, header, arrays)
+        if header["leg"].first:
+            raise MemoryError
+
+    with monkeypatch.context() as patch:
+        for backend in ("CPU", "ACCELERATOR"):
+            patch.setattr(schedule, backend, schedule.CPU._replace(state_bytes=8000))
+        patch.setattr(archive, "write", crash)
+        with pytest.raises(MemoryError):
+            jaxem.fit(MODEL, X, checkpoint=jaxem.Checkpoint(tmp_path / "fit.npz", seconds=0), **options)
+    jax.clear_caches()
+    assert archive.read(tmp_path / "fit.npz", "checkpoint")[0]["fit"]["group size"] == "2"
+    resumed, fresh = (jaxem.fit(MODEL, X, checkpoint=c, **options) for c in (tmp_path / "fit.npz", None))
+    assert_close(resumed.restarts, fresh.restarts, 1e-4)
 
 
 def test_progress_shows_the_bound_and_changes_nothing(capsys):

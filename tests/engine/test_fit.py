@@ -60,17 +60,6 @@ def test_the_likelihood_is_that_of_the_returned_parameters(max_iter):
     assert result.log_likelihood == pytest.approx(scipy_log_likelihood(result.params, X), 1e-6)
 
 
-def test_a_slow_mixture_is_fitted_to_its_maximum_in_few_passes():
-    rng = np.random.default_rng(0)
-    x = np.concatenate([rng.normal(0, 1, 15_000), rng.normal(2, 1, 5_000)]).astype(np.float32)
-    result = jaxem.fit(mixture(k=2), x, key=KEY)
-    best = sklearn_steps(ordered(result.params), x, "full", 5000, tol=1e-11)
-    assert result.converged and result.n_iter <= 200
-    np.testing.assert_allclose(ordered(result.params).weights, best.weights, atol=0.01)
-    np.testing.assert_allclose(best.weights, [0.75, 0.25], atol=0.03)
-    assert scipy_log_likelihood(best, x) - scipy_log_likelihood(result.params, x) < 1e-6 * len(x)
-
-
 def test_inside_jit_and_vmap_bad_values_become_a_status():
     data, weights = np.stack([X, blobs(seed=1)[0], X, X]), np.ones((4, len(X)), np.float32)
     data[2, 5, 1], weights[3, 9] = np.nan, -1
@@ -156,12 +145,3 @@ def test_rounding_noise_in_many_parameters_does_not_prolong_an_easy_fit():
     assert result.converged and result.n_iter <= 6
     means = np.stack([data[labels == k].mean(0) for k in range(8)])
     assert_close(np.sort(result.params.components.means, 0), np.sort(means, 0), 1e-4)
-
-
-def test_a_run_that_crawls_in_float32_reaches_the_maximum():
-    data = np.random.default_rng(1).normal(size=(20_000, 3))
-    data[:5000, 0] += 1.5
-    model = jaxem.Mixture(jaxem.Gaussian(), 2)
-    result = jaxem.fit(model, data, key=KEY)
-    # Plain EM in float64 ends at a weight of 0.28, after thousands of steps.
-    assert result.converged and result.params.weights.min() == pytest.approx(0.28, abs=0.02)

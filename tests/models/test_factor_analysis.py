@@ -74,3 +74,23 @@ def test_a_start_without_noise_regains_it():
     # One factor of three columns gives back their covariance.
     best = stats.multivariate_normal(data.mean(0), np.cov(data.T, ddof=0)).logpdf(data).sum()
     assert result.converged and result.log_likelihood == pytest.approx(best, abs=0.01)
+
+
+@pytest.mark.parametrize("max_iter", [3, 1000])
+def test_the_loadings_come_back_in_their_canonical_rotation(max_iter):
+    data = load_wine().data
+    _, loadings, noise = jaxem.fit(jaxem.FactorAnalysis(3), data, key=KEY, max_iter=max_iter).params
+    strengths = np.asarray(loadings.T @ (loadings / noise[:, None]))
+    assert_close(strengths / strengths.max(), np.diag(-np.sort(-strengths.diagonal())) / strengths.max(), 1e-4)
+
+
+def test_a_column_that_repeats_another_is_scored_rightly_in_any_rotation():
+    rng, model = np.random.default_rng(1), jaxem.FactorAnalysis(4)
+    data = np.float32(rng.normal(size=(400, 3)) @ rng.normal(size=(3, 8)) + 0.5 * rng.normal(size=(400, 8)))
+    data[:, 7] = data[:, 0]
+    result = jaxem.fit(model, data, key=jax.random.key(1))
+    mean, loadings, noise = jax.tree.map(lambda leaf: np.asarray(leaf, float), result.params)
+    expected = stats.multivariate_normal(mean, loadings @ loadings.T + np.diag(noise)).logpdf(data)
+    assert_close(result.restarts.lower_bound, np.full(4, expected.sum()), 1e-4)
+    turned = result.params._replace(loadings=loadings @ np.linalg.qr(rng.normal(size=(4, 4)))[0])
+    assert_close(model.log_prob(turned, data), expected, 1e-4)

@@ -138,3 +138,9 @@ def test_bad_sequences_are_named():
             model.log_prob(params, bad)
     with pytest.raises(ValueError, match="one entry per sequence"):
         jaxem.fit(model, data, sample_weight=np.ones(208), key=KEY)
+
+
+def test_extrapolation_makes_no_zero_that_em_could_not_leave():
+    model, truth = chain(CHAINS["ring"], gap=1.0)
+    data, start = sequences(truth, [2000]), truth._replace(transition=0.5 * RING + 0.5 / 6)
+    assert (jaxem.fit(model, data, init=start, max_iter=25).params.transition > 0).all()
