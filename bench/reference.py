@@ -1,7 +1,10 @@
-"""One EM step in NumPy float64, and the distance of a library's step from it."""
+"""One EM step in float64, from its definition, and the distance of a library's step from it."""
 
+from functools import partial
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 _BLOCK = 4096
@@ -19,25 +22,12 @@ def em_step(X: np.ndarray, start: Params, covariance: str, reg_covar: float) -> 
     whiten = _whitening(covariances, covariance)
     scales = whiten if covariance == "diag" else np.diagonal(whiten, 0, 1, 2)
     bias = np.log(weights) + np.log(scales).sum(1) - X.shape[1] / 2 * np.log(2 * np.pi)
-    total, mass, first, second = 0.0, 0.0, 0.0, 0.0
-    for row in range(0, len(X), _BLOCK):
-        x = X[row : row + _BLOCK].astype(np.float64)
-        if covariance == "full":
-            distances = np.stack([np.square((x - m) @ w.T).sum(1) for m, w in zip(means, whiten, strict=True)], 1)
-        else:
-            z, centres, p = (x, means, whiten**2) if covariance == "diag" else (x @ whiten[0].T, means @ whiten[0].T, 1)
-            p = np.broadcast_to(p, centres.shape)
-            distances = z**2 @ p.T - 2 * z @ (p * centres).T + (p * centres**2).sum(1)
-        logits = bias - distances / 2
-        top = logits.max(1, keepdims=True)
-        resp = np.exp(np.maximum(logits - top, -300))
-        norm = resp.sum(1, keepdims=True)
-        resp /= norm
-        total, mass, first = total + (top + np.log(norm)).sum(), mass + resp.sum(0), first + resp.T @ x
-        if covariance == "full":
-            second = second + np.stack([(x.T * r) @ x for r in resp.T])
-        else:
-            second = second + (resp.T @ x**2 if covariance == "diag" else x.T @ x)
+    with jax.enable_x64(True):
+        block_sums = partial(_sums, covariance, *jax.device_put((bias, means, whiten)))
+        sums = (0.0,) * 4
+        for row in range(0, len(X), _BLOCK):
+            sums = block_sums(X[row : row + _BLOCK], sums)
+        total, mass, first, second = jax.device_get(sums)
     means, identity = first / mass[:, None], np.eye(X.shape[1])
     if covariance == "diag":
         covariances = second / mass[:, None] - means**2 + reg_covar
@@ -46,6 +36,25 @@ def em_step(X: np.ndarray, start: Params, covariance: str, reg_covar: float) -> 
     else:
         covariances = second / mass[:, None, None] - means[:, :, None] * means[:, None] + reg_covar * identity
     return total / len(X), Params(mass / len(X), means, covariances)
+
+
+@partial(jax.jit, static_argnums=0)
+def _sums(covariance: str, bias: jax.Array, means: jax.Array, whiten: jax.Array, x: jax.Array, before: tuple) -> tuple:
+    """Adds a block's log-likelihood and raw moments to those before it."""
+    x = x.astype(jnp.float64)
+    if covariance == "full":
+        distances = jnp.square((x - means[:, None]) @ whiten.mT).sum(2).T
+    else:
+        z, centres, p = (x, means, whiten**2) if covariance == "diag" else (x @ whiten[0].T, means @ whiten[0].T, 1)
+        p = jnp.broadcast_to(p, centres.shape)
+        distances = z**2 @ p.T - 2 * z @ (p * centres).T + (p * centres**2).sum(1)
+    logits = bias - distances / 2
+    top = logits.max(1, keepdims=True)
+    resp = jnp.exp(jnp.maximum(logits - top, -300))
+    norm = resp.sum(1, keepdims=True)
+    resp = (resp / norm).T
+    second = (resp[:, None] * x.T) @ x if covariance == "full" else resp @ x**2 if covariance == "diag" else x.T @ x
+    return jax.tree.map(jnp.add, before, ((top + jnp.log(norm)).sum(), resp.sum(1), resp @ x, second))
 
 
 def covariance_error(found: np.ndarray, true: np.ndarray, covariance: str) -> float:

@@ -1,4 +1,4 @@
-"""The Mosaic GPU kernels against float64 NumPy, in the interpreter and on a card, and their lowering for CUDA."""
+"""The Mosaic GPU kernels against float64, in the interpreter and on a card, and their lowering for CUDA."""
 
 import contextlib
 import subprocess
@@ -181,28 +181,28 @@ RAW_CASES: dict[str, Callable[[Problem], Problem]] = {
 }
 
 
-def exact_moments(form: Any, x: np.ndarray, weights: np.ndarray) -> Moments:
+@jax.jit
+def exact_moments(form: Any, x: Any, weights: Any) -> Moments:
     """One restart's moments in float64, from their definitions."""
-    form, x = jax.tree.map(lambda a: np.asarray(a, np.float64), (form, x))
+    form, x, weights = jax.tree.map(lambda a: a.astype(jnp.float64), (form, x, weights))
     centred = isinstance(form, Centred)
     matrices = form.whiten if centred else form.quadratic
     full = matrices is not None and matrices.ndim == 3
-    offsets = [x - mean for mean in form.means] if centred else [x] * len(form.bias)
+    offsets = x - form.means[:, None] if centred else x
     if centred:
-        ys = (v @ m.T if full else v * m for v, m in zip(offsets, matrices, strict=True))
-        logits = np.stack([-0.5 * (y * y).sum(1) for y in ys])
+        logits = -0.5 * jnp.square(offsets @ matrices.mT if full else offsets * matrices[:, None]).sum(2)
     elif full:
-        logits = form.linear @ x.T + np.stack([(x @ m * x).sum(1) for m in matrices])
+        logits = form.linear @ x.T + (x @ matrices * x).sum(2)
     else:
         logits = form.linear @ x.T + (0 if matrices is None else matrices @ (x * x).T)
     logits += form.bias[:, None]
-    likelihoods = np.logaddexp.reduce(logits)
-    r = np.exp(logits - likelihoods) * weights
+    likelihoods = jax.nn.logsumexp(logits, 0)
+    r = jnp.exp(logits - likelihoods) * weights
     if not centred and not full:
         return Moments(weights @ likelihoods, r.sum(1), r @ x, None if matrices is None else r @ (x * x))
-    first: Any = np.stack([a @ v for a, v in zip(r, offsets, strict=True)])
-    second: Any = np.stack([(v.T * a) @ v if full else a @ (v * v) for a, v in zip(r, offsets, strict=True)])
-    return Moments(weights @ likelihoods, r.sum(1), first, second)
+    weighted = r[..., None] * offsets
+    second = weighted.mT @ offsets if full else (weighted * offsets).sum(1)
+    return Moments(weights @ likelihoods, r.sum(1), weighted.sum(1), second)
 
 
 def whitened(moments: Any, frames: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -221,8 +221,10 @@ def errors(problem: Problem, result: Moments, restart: int) -> dict[str, float]:
     """Each error of one restart, to be compared with LIMIT."""
     form, got = jax.tree.map(lambda a: np.asarray(a[restart], np.float64), (problem.form(), result))
     x, weights = problem.data()
-    chunks = [exact_moments(form, x[i : i + CHUNK], weights[i : i + CHUNK]) for i in range(0, len(x), CHUNK)]
-    want = jax.tree.map(lambda *terms: sum(terms), *chunks)
+    with jax.enable_x64(True):
+        form = jax.device_put(form)
+        chunks = [exact_moments(form, x[i : i + CHUNK], weights[i : i + CHUNK]) for i in range(0, len(x), CHUNK)]
+    want = jax.tree.map(lambda *terms: sum(terms), *jax.device_get(chunks))
     assert jax.tree.map(np.shape, got) == jax.tree.map(np.shape, want)
     assert all(np.isfinite(a).all() for a in jax.tree.leaves(got))
     tiny = float(np.finfo(np.float32).tiny)
@@ -343,7 +345,6 @@ class TestValues:
 
 
 @pytest.mark.gpu
-@pytest.mark.timeout(1800)  # The float64 answer takes minutes.
 @pytest.mark.parametrize("outlier", [False, True], ids=["float16", "bfloat16"])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads_at_full_size(name: str, outlier: bool, request: pytest.FixtureRequest) -> None:
