@@ -45,9 +45,9 @@ def check_model(model: Model, data: Any, *, key: Array | None = None, init: Any 
     options: dict[str, Any] = {"key": key, "n_init": 1, "max_iter": _PASSES, "accelerate": False, "chunk_size": n_rows}
     result = fit(model, data, init=init, **options)
     _require(result.status != Status.NON_FINITE, "The bound or the parameters became NaN or infinite.")
-    programs = compute._cache_size()  # type: ignore[attr-defined]
+    programs = compute.n_compiled()
     fit(jax.tree.map(lambda leaf: leaf, model), data, init=init, **options)
-    recompiled = compute._cache_size() > programs  # type: ignore[attr-defined]
+    recompiled = compute.n_compiled() > programs
     _require(not recompiled, "A second fit compiled again. Make the model a frozen dataclass that equals its copy.")
     if is_stochastic(model):
         return

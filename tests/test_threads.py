@@ -97,9 +97,9 @@ def test_restarts_go_as_in_the_compiled_loop(model, options):
 
 def test_a_second_fit_compiles_nothing():
     jaxem.fit(MODEL, X, init=START)
-    programs = compute._cache_size()
+    programs = compute.n_compiled()
     jaxem.fit(MODEL, X[::-1], init=START, tol=1e-4)
-    assert compute._cache_size() == programs
+    assert compute.n_compiled() == programs
 
 
 @dataclass(frozen=True)
@@ -201,6 +201,6 @@ def test_scores_of_any_length(n_rows):
 
 def test_similar_lengths_are_scored_by_one_program():
     MODEL.predict(START, X[:1000])
-    programs = scoring._score._cache_size()
+    programs = scoring._score.n_compiled()
     assert [len(MODEL.predict(START, X[:n])) for n in (970, 1001, 1024)] == [970, 1001, 1024]
-    assert scoring._score._cache_size() == programs
+    assert scoring._score.n_compiled() == programs

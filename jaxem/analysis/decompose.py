@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxem.compilation import Program
 from jaxem.data.checks import check_weights
 from jaxem.data.convert import as_arrays, as_floats
 from jaxem.data.rows import Rows
@@ -57,7 +58,7 @@ def decompose(model: FiniteLatent, params: Params, data: Any, q: Any, sample_wei
     return _totals(log_joint, q, weights)
 
 
-@jax.jit
+@Program
 def _totals(log_joint: Array, q: Array, weights: Array | None) -> Decomposition:
     def sums(chunk: tuple[Array, Array], weights: Array) -> Decomposition:
         log_joint, q = chunk

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxem import threads
+from jaxem.compilation import Program
 from jaxem.data.census import weight_scale
 from jaxem.data.dataset import Dataset, Sequences
 from jaxem.data.rows import Rows
@@ -188,7 +189,7 @@ def _in_blocks(function: Callable, inputs: Any, options: dict, key: Array, count
     return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(Program, static_argnums=(0, 1, 2))
 def _block(function: Callable, options: tuple, size: int, inputs: Any, key: Array, first: Array, count: Array) -> Any:
     def one(place: Array) -> Any:
         return function(inputs, jax.random.fold_in(key, first + place), dict(options))

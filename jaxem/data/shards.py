@@ -10,6 +10,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxem import threads
+from jaxem.compilation import Program
 from jaxem.data.census import Census, census
 from jaxem.data.dataset import Sequences
 from jaxem.data.rows import Rows
@@ -124,12 +125,12 @@ def _mapped(function: Callable[..., T], mesh: Any, in_specs: Any, out_specs: Any
     return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(Program, static_argnums=0)
 def _total(function: Callable[..., T], shards: Shards, *args: Any) -> T:
     return shards.run(lambda rows, *args: rows.merge_shards(function(rows, *args)), *args)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(Program, static_argnums=(0, 1))
 def compute(function: Callable[..., T], mesh: Any, *args: Any) -> T:
     with exact_products():
         return _mapped(function, mesh, PartitionSpec(), PartitionSpec())(*args)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxem.compilation import Program
 from jaxem.data.dataset import Dataset
 from jaxem.data.rows import SHORTEST_CHUNK, Rows
 from jaxem.engine.model import Model, Params, freeze, is_stochastic, thaw
@@ -47,7 +48,7 @@ def find_non_additive(model: Model, params: Params, data: Any, weights: Any = No
     return None
 
 
-@jax.jit
+@Program
 def _in_parts(frozen: Any, params: Params, data: Any, weights: Any) -> Any:
     n_rows = len(Rows(data))
     weights = jnp.ones(n_rows, working_dtype()) if weights is None else weights[:n_rows]

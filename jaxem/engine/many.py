@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxem import threads
+from jaxem.compilation import Program
 from jaxem.data.checks import check_weights
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, named
@@ -125,7 +126,7 @@ def _stack(datasets: list[Dataset], length: int) -> tuple[Any, np.ndarray]:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *(dataset.padded(length)[:2] for dataset in datasets))
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(Program, static_argnums=0)
 def _fit_block(
     options: tuple, frozen: Any, traced: dict, key: Array, numbers: Array, data: Any, weights: Array, count: Array
 ) -> FitResult:

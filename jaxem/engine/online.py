@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxem.compilation import Program
 from jaxem.data.census import weigh
 from jaxem.data.convert import narrowed
 from jaxem.data.placement import Placement, place
@@ -111,7 +112,7 @@ def explain_step(model: Model, parts: Any) -> None:
     )
 
 
-@jax.jit
+@Program
 def _init(shards: Shards, frozen: Any, params: Params) -> OnlineState:
     setup = set_up(shards, frozen, jax.random.key(0), params)
     key, zero = setup.pass_key(0, 0), jnp.zeros((), working_dtype())  # type: ignore[arg-type]
@@ -120,7 +121,7 @@ def _init(shards: Shards, frozen: Any, params: Params) -> OnlineState:
     return OnlineState(typed_like(stepped, params), stats, zero, jnp.int32(0), zero, setup.frozen)
 
 
-@jax.jit
+@Program
 def _update(shards: Shards, *arguments: Any) -> tuple[OnlineState, Array]:
     def step(rows: Rows, state: OnlineState, key: Any, schedule: Static, total_weight: Any) -> Any:
         model, old = thaw(state.frozen), state.params

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jaxem import threads
+from jaxem.compilation import Program
 from jaxem.data.blocks import Blocks, Totals, host_totals
 from jaxem.data.parts import worth_threads
 from jaxem.data.rows import Rows
@@ -118,7 +119,7 @@ class Job:
         return result, Origin(best.number, passes)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(Program, static_argnums=0)
 def loop(width: int, shards: Shards, plan: Plan, *args: Any) -> tuple[Group, Array]:
     def on_device(rows: Rows, setup: Setup, tol: Array, *state: Any) -> tuple[Group, Array]:
         leave = 0 if width == plan.widths[-1] else width // 2

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxem.compilation import Program
 from jaxem.data.blocks import Blocks
 from jaxem.data.census import Census
 from jaxem.data.rows import Rows
@@ -60,7 +61,7 @@ def set_up(source: Shards | Blocks, frozen: Any, key: Any = None, starts: Params
     return Setup(_prepared(source, frozen, sample), source.census, jax.device_put(sample), key, starts)
 
 
-@jax.jit
+@Program
 def _in_memory(shards: Shards, frozen: Any, key: Any) -> tuple[Any, Census, tuple[Any, Array]]:
     totals, sample = shards.sample(sample_key(key), init_rows(thaw(frozen)))
     return _prepared(shards, frozen, sample), totals, sample

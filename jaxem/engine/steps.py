@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from jaxem.compilation import Program
 from jaxem.data import hosts
 from jaxem.data.blocks import Blocks, host_totals
 from jaxem.data.parts import worth_threads
@@ -98,7 +99,7 @@ def _finish(with_m_step: Static, frozen: Any, params: Params, sums: Any, rows: R
     return maximise(model, params, stats, rows) if with_m_step.value else stats, bound + log_prior(model, params)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(Program, static_argnums=0)
 def _in_memory(with_m_step: bool, *arguments: Any) -> tuple[Any, Array]:
     def on_device(rows: Rows, frozen: Any, params: Params, key: Array | None) -> tuple[Any, Array]:
         return _finish(Static(with_m_step), frozen, params, rows.add_shards(_sums(rows, frozen, params, key)), rows)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxem.compilation import Program
 from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset, Labelled
 from jaxem.data.rows import Rows
@@ -73,7 +74,7 @@ class FactorAnalysis:
     def sample(self, params: FactorAnalysisParams, key: Array, n: int) -> tuple[Array, Array]:
         """n rows (n, D), and their factors (n, Q)."""
         labels = jnp.zeros(check_count("n", n, least=0), int)
-        return jax.jit(LowRankGaussian.sample_with_factors)(
+        return Program(LowRankGaussian.sample_with_factors)(
             self._family, _stacked(self.check_params(params)), key, labels
         )
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxem.compilation import Program
 from jaxem.data.dataset import Dataset, Labelled, table_of
 from jaxem.data.rows import Rows
 from jaxem.engine.inputs import as_rows, check_count, read
@@ -223,7 +224,7 @@ class Mixture(Components, FiniteLatent):
         return params.weights
 
 
-@partial(jax.jit, static_argnums=3)
+@partial(Program, static_argnums=3)
 def _sample(frozen: Any, params: MixtureParams, key: Array, n: int) -> tuple[Any, Array]:
     label_key, row_key = jax.random.split(key)
     labels = jax.random.choice(label_key, len(params.weights), (n,), p=params.weights)

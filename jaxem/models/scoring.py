@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxem import threads
+from jaxem.compilation import Program
 from jaxem.data.blocks import on_devices, pack
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, rounded_up
@@ -120,7 +121,7 @@ def _window(leaf: np.ndarray, start: int, length: int) -> np.ndarray:
     return leaf[start : start + length] if len(leaf) >= length else np.resize(leaf, (length, *leaf.shape[1:]))
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(Program, static_argnums=0)
 def _score(scorer: Scorer, *arguments: Any) -> tuple[Array, Array]:
     def on_device(rows: Rows, frozen: Any, params: Params) -> tuple[Array, Array]:
         values, sound = scorer(thaw(frozen), params, rows)
