@@ -18,13 +18,16 @@ def room_for_data() -> int:
     return _CPU_RESIDENT_BYTES if not memory else int(0.8 * (memory["bytes_limit"] - memory["bytes_in_use"]))
 
 
+def capacity() -> float:
+    """The bytes that one device has. Windows does not say."""
+    if memory := jax.local_devices()[0].memory_stats():
+        return memory["bytes_limit"]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+
+
 def check_fits(n_bytes: int, what: str, advice: str) -> None:
     """Refuses at once what would exhaust the device after a long wait."""
-    if memory := jax.local_devices()[0].memory_stats():
-        limit = memory["bytes_limit"]
-    else:  # Windows does not say.
-        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else n_bytes
-    if n_bytes > limit:
+    if n_bytes > (limit := capacity()):
         raise ValueError(
             f"{what} would need about {n_bytes / 1e9:,.0f} GB of memory, and there are {limit / 1e9:,.0f} GB. {advice}"
         )

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxem.data.memory import capacity
 from jaxem.data.parts import worth_threads
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Params, Stats, chart_of, is_generalised, is_stochastic
@@ -16,6 +17,9 @@ from jaxem.engine.run import Rules, begin
 from jaxem.engine.schedule import schedule
 from jaxem.engine.setup import Setup
 from jaxem.trees import Static, ceil_div, size_in_bytes, working_dtype
+
+# Where a pass holds all its rows, the restarts that run side by side take at most this share of the memory.
+_HELD_SHARE = 0.25
 
 
 class Settings(NamedTuple):
@@ -80,6 +84,10 @@ def make_plan(sizes: Static, setup: Setup) -> Plan:
     group, widths = schedule(ceil_div(n_init, n_lanes), length, params_bytes, state_bytes * n_lanes)
     if threaded and not divisible:  # Each thread then takes a restart.
         threaded, widths = group > 1, (1,)
+    if hasattr(setup.model, "held_bytes"):
+        room = max(_HELD_SHARE * capacity() / setup.model.held_bytes(length), 1)
+        widths = tuple(dict.fromkeys(int(min(width, room)) for width in widths))
+        threaded &= min(group, n_threads) <= room
     leaves, structure = jax.tree.flatten(shapes)
     return Plan(settings, give_up, chart_size, group * n_lanes, widths, threaded, (tuple(leaves), structure))
 

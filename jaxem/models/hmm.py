@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxem.compilation import Program
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, Sequences, table_of
 from jaxem.data.memory import check_fits
@@ -177,11 +178,13 @@ class HMM(Components):
         firsts, *rest, bound = replace(rows, data=(*steps.data, posteriors, log_probs)).sum(sums, cost)
         return HMMStats(firsts, jnp.nan_to_num(pairs), *rest), bound
 
+    def held_bytes(self, n_rows: int) -> int:
+        return _COPIES * (n_rows + self.n_states) * self.n_states * working_dtype().itemsize
+
     def chain(self, params: HMMParams, rows: Rows) -> Chain:
         rows.refuse_mosaic("HMM")
-        size = _COPIES * (len(rows) + self.n_states) * self.n_states * params.initial.dtype.itemsize
         check_fits(
-            size,
+            self.held_bytes(len(rows)),
             f"{len(rows):,} steps of {self.n_states:,} states",
             "Use a mesh, or a Stream of fewer steps at a time.",
         )
@@ -299,7 +302,7 @@ def _walk(params: HMMParams, key: Array, first: Array) -> Array:
     return lax.scan(step, jnp.zeros((), int), (jax.random.uniform(key, first.shape, ends.dtype), first))[1]
 
 
-@partial(jax.jit, static_argnums=3)
+@partial(Program, static_argnums=3)
 def _sample(frozen: Any, params: HMMParams, key: Array, n: int) -> tuple[Any, Array]:
     state_key, row_key = jax.random.split(key)
     states = _walk(params, state_key, jnp.arange(n) == 0)

@@ -6,7 +6,7 @@ from hmmlearn.hmm import GaussianHMM
 import jaxem
 from jaxem import Status
 from tests.families.cases import CASES
-from tests.support import KEY, assert_close
+from tests.support import KEY, TEXTBOOK, assert_close
 
 RING = 0.9 * np.eye(6) + 0.1 * np.roll(np.eye(6), 1, axis=1)
 CHAINS = {
@@ -67,7 +67,8 @@ def test_statistics_add_over_sequences_weights_shards_and_batches(small_blocks):
     assert_close(jaxem.e_step(model, params, data[:3]), jax.tree.map(lambda *parts: sum(parts), *alone[:3]), 1e-5)
     expected = jax.tree.map(lambda a, b, c, d: 2 * a + 3 * c + d / 2, *alone)
     data[1], weights = np.full((7, 1), np.nan), [2, 0, 3, 0.5]
-    assert_close(jaxem.e_step(model, params, data, weights, mesh=jax.make_mesh((8,), ("rows",))), expected, 2e-4)
+    mesh = jax.make_mesh((8,), ("rows",), devices=jax.devices("cpu"))
+    assert_close(jaxem.e_step(model, params, data, weights, mesh=mesh), expected, 2e-4)
     stream = jaxem.Stream(lambda: [(data[:3], weights[:3]), (data[3], weights[3:])], weighted=True)
     assert_close(jaxem.e_step(model, params, stream), expected, 2e-4)
     stream = jaxem.Stream(lambda: [data[2:], data[0]])
@@ -144,3 +145,20 @@ def test_extrapolation_makes_no_zero_that_em_could_not_leave():
     model, truth = chain(CHAINS["ring"], gap=1.0)
     data, start = sequences(truth, [2000]), truth._replace(transition=0.5 * RING + 0.5 / 6)
     assert (jaxem.fit(model, data, init=start, max_iter=25).params.transition > 0).all()
+
+
+@pytest.mark.slow
+def test_restarts_that_would_not_fit_side_by_side_run_in_turn(monkeypatch):
+    model, truth = chain(CHAINS["dense"])
+    x = model.sample(truth, KEY, 3001)[0]
+
+    def memory_and_bounds():
+        jax.clear_caches()
+        program = jax.jit(lambda x: jaxem.fit(model, x, key=KEY, n_init=8, max_iter=2, **TEXTBOOK)).lower(x).compile()
+        return program.memory_analysis().temp_size_in_bytes, program(x).restarts.lower_bound
+
+    together, expected = memory_and_bounds()
+    monkeypatch.setattr("jaxem.engine.plan.capacity", lambda: 2 * model.held_bytes(len(x)))
+    in_turn, found = memory_and_bounds()
+    assert in_turn < together / 4
+    assert_close(found, expected, 1e-5)
