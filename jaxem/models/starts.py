@@ -29,6 +29,8 @@ _KINDS = _REFINED, _SEEDS, _WHITENED, _RANDOM = range(4)
 _MOST_WHITENED_DIMS = 256
 # Added to the correlation matrix, so that whitening does not blow up rounding errors in collinear columns.
 _WHITENING_RIDGE = 1e-3
+# The rows that a long search for outliers takes together.
+_GROUP = 256
 
 
 def partition(
@@ -63,13 +65,23 @@ def farthest_rows(sample: Rows, rows: Rows, count: int) -> Largest:
 
     def update(found: Largest, chunk: Array, weights: Array) -> Largest:
         z, weights = map(jnp.concatenate, zip(found.rows, (ROWS_FIRST.read(chunk, x.dtype), weights), strict=True))
-        keys, chosen = lax.top_k(
+        keys, chosen = _top_k(
             jnp.where(weights > 0, jnp.nansum(jnp.square((z - centre) * scale), 1) * weights, -1), count
         )
         return Largest(keys, (z[chosen], weights[chosen]))
 
     zeros = jnp.zeros(count, x.dtype)
     return rows.fold(update, Largest(zeros, (x[:count], zeros)), 1024 + 4 * x[0].nbytes)
+
+
+def _top_k(keys: Float[Array, " rows"], count: int) -> tuple[Array, Array]:
+    """`lax.top_k`, which searches one long vector on a single core of a GPU. Only the best groups need a search."""
+    if len(keys) <= 4 * count * _GROUP:
+        return lax.top_k(keys, count)
+    groups = jnp.pad(keys, (0, -len(keys) % _GROUP), constant_values=-jnp.inf).reshape(-1, _GROUP)
+    best = lax.top_k(groups.max(1), count)[1]
+    values, places = lax.top_k(groups[best].ravel(), count)
+    return values, best[places // _GROUP] * _GROUP + places % _GROUP
 
 
 def best_pairs(costs: Float[Array, "parts parts"]) -> Labels:
