@@ -86,7 +86,7 @@ def main() -> None:
     libraries = options.libraries or [
         name
         for name, (module, *_) in LIBRARIES.items()
-        if importlib.util.find_spec(module) and (backend == "gpu" or name != "jaxem-mosaic")
+        if importlib.util.find_spec(module) and (backend == "gpu" or not name.startswith("jaxem-"))
     ]
     versions = {name: importlib.metadata.version(name) for name in ("jax", *libraries) if "jaxem" not in name}
     machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores"

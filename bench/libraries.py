@@ -129,6 +129,7 @@ def _tensor(array: np.ndarray, gpu: bool) -> Any:
 # name: the module that it needs, its adapter, and the covariances that it has.
 LIBRARIES: dict[str, tuple[str, Callable[..., Run], tuple[str, ...]]] = {
     "jaxem": ("jaxem", jaxem_fit, ("full", "diag", "tied")),
+    "jaxem-xla": ("jaxem", partial(jaxem_fit, implementation="xla"), ("full", "diag", "tied")),
     "jaxem-mosaic": ("jaxem", partial(jaxem_fit, implementation="mosaic"), ("full", "diag", "tied")),
     "scikit-learn": ("sklearn", scikit_learn, ("full", "diag", "tied")),
     "gmmx": ("gmmx", gmmx, ("full", "diag")),

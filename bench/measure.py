@@ -14,8 +14,8 @@ from bench.libraries import LIBRARIES, Run
 from bench.reference import Params, covariance_error
 from bench.workloads import WORKLOADS
 
-# The longer run should take about this long, within these numbers of steps.
-_SECONDS, _STEPS = 0.8, (4, 300)
+# The longer run should take about this long, within these numbers of steps. A GPU's times vary far less.
+_SECONDS, _GPU_SECONDS, _STEPS = 0.8, 0.08, (4, 300)
 # Each run is timed this often, or one time less if it is slow. The best time counts.
 _REPEATS, _SLOW_SECONDS = 4, 2.0
 # OpenBLAS and OpenMP keep their threads spinning for less than this.
@@ -34,9 +34,9 @@ def after_a_rest(call: Callable[[], object], repeats: int) -> float:
     return min(timed(call) for _ in range(repeats))
 
 
-def seconds_per_step(run: Run) -> float:
+def seconds_per_step(run: Run, gpu: bool = False) -> float:
     """The slope of time against steps, which leaves out whatever a fit does only once."""
-    steps = int(np.clip(2 * _SECONDS / timed(lambda: run(1)), *_STEPS))
+    steps = int(np.clip(2 * (_GPU_SECONDS if gpu else _SECONDS) / timed(lambda: run(1)), *_STEPS))
     made: dict[int, int] = {}
     times: list[list[float]] = []
     while len(times) < _REPEATS - (len(times) > 1 and times[-1][0] > _SLOW_SECONDS):
@@ -70,7 +70,7 @@ def main(library: str, name: str, path: str, platform: str) -> None:
     run = LIBRARIES[library][1](X, start, workload, gpu)
     _, log_likelihood, covariances = run(1)
     figures = {
-        "seconds": seconds_per_step(run) * workload.restarts,
+        "seconds": seconds_per_step(run, gpu) * workload.restarts,
         "bytes": peak_bytes(run, X.nbytes, gpu),
         "likelihood_error": abs(log_likelihood - float(saved["log_likelihood"])),
         "covariance_error": covariance_error(covariances, saved["stepped"], workload.covariance),

@@ -122,7 +122,7 @@ def main() -> None:
         for library, run in JOBS[job]():
             if importlib.util.find_spec(library):
                 run(1)
-                times[library] = seconds_per_step(lambda n, run=run: (n, run(n)))
+                times[library] = seconds_per_step(lambda n, run=run: (n, run(n)), jax.default_backend() == "gpu")
                 print(
                     f"{job:18}{library:14}{times[library] * 1e3:12.2f}{times[library] / times['jaxem']:10.1f}",
                     flush=True,
