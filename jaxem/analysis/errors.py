@@ -171,7 +171,7 @@ def _sandwich(rows: Rows, frozen: Any, params: Params, basis: Array) -> _Derivat
         """The bound is Σ w ln p(x), so its slope in the weights is each row's log density."""
 
         def log_probs(free: Array) -> Array:
-            own = Rows(chunk, weights, implementation="xla", differentiated=True)
+            own = Rows(chunk, weights, differentiated=True)
             return jax.grad(lambda w: local_sums(model, to_params(free), replace(own, weights=w))[1])(weights)
 
         scores = lax.map(lambda direction: jax.jvp(log_probs, (origin,), (direction,))[1], basis)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
@@ -39,7 +40,9 @@ _CPU_BYTES, _CPU_ROWS = 8 << 20, (SHORTEST_CHUNK, 8448)
 # But a thread's chunk should stay in its own core's cache. On a few cores, cheap rows also do better on just one.
 _FEW_CORES, _CHEAP_ROW_BYTES, _SHORT_CHUNK = 2, 600, 496
 # An accelerator's chunk should be long enough to hide the launches.
-_ACCELERATOR_BYTES, _ACCELERATOR_ROWS = 384 << 20, (SHORTEST_CHUNK, 1 << 22)
+_ACCELERATOR_BYTES, _ACCELERATOR_ROWS = 384 << 20, (SHORTEST_CHUNK, 1 << 23)
+# Chunks of whole vectors need no scalar tail on a CPU, and those of whole tiles no padded copy on an accelerator.
+_VECTOR_ROWS, _TILE_ROWS = 16, 1024
 # Avoiding a search of fewer weights would not repay its compilation.
 _LONG_SEARCH = 1 << 16
 
@@ -54,7 +57,7 @@ class Rows:
         count: How many leading rows are real, where the rest pad a shard.
         axes: The mesh axes over which the other shards lie.
         chunk_size: Rows per chunk, or None to choose from the cost of a row.
-        implementation: The user's choice of kernel.
+        implementation: The user's choice of kernel. Other rows than the user's take none, since it has no derivative.
         restarts: How many restarts are vmapped over these rows, or None outside that `vmap`.
         differentiated: Whether a derivative is being taken. The chunks are then cut ahead of the loop, at the cost
             of a copy. The gradient of a slice inside it would add up an array of all rows for every chunk.
@@ -68,7 +71,7 @@ class Rows:
     count: Array | int | None = None
     axes: tuple[str, ...] = ()
     chunk_size: int | None = None
-    implementation: str = "auto"
+    implementation: str = "xla"
     restarts: int | None = None
     differentiated: bool = False
     lanes: tuple[str, ...] = ()
@@ -190,9 +193,10 @@ class Rows:
             if on_cpu and (self.threaded or cheap):
                 most = _SHORT_CHUNK
             size = min(max(budget // cost, min(fewest, 4 * budget // cost), 1), most)
-            # Chunks of one length waste the least on the last one. Whole vectors of 16 rows need no scalar tail.
+            # Chunks of one length waste the least on the last one.
             size = ceil_div(len(self), ceil_div(len(self), size))
-            size += -size % 16 if size > 16 else 0
+            unit = _VECTOR_ROWS if on_cpu or size < 16 * _TILE_ROWS else _TILE_ROWS
+            size += -size % unit if size > unit else 0
         size = min(size, len(self))
         return ceil_div(len(self), size), size
 
@@ -237,4 +241,11 @@ class Rows:
 
 
 def _slice(tree: T, start: Array | int, size: int) -> T:
-    return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size, allow_negative_indices=False), tree)
+    def cut(leaf: Array) -> Array:
+        chunk = lax.dynamic_slice_in_dim(leaf, start, size, allow_negative_indices=False)
+        if jax.default_backend() != "gpu" or chunk.ndim == 1:
+            return chunk
+        # To save transposing each chunk, XLA would make a transposed copy of all the rows.
+        return with_layout_constraint(chunk, Layout(tuple(range(chunk.ndim))))
+
+    return jax.tree.map(cut, tree)

@@ -11,13 +11,13 @@ from jaxtyping import Array, Float
 
 from jaxem.data.rows import Rows
 from jaxem.kernels import mosaic
-from jaxem.kernels.dispatch import polynomial_moments, takes_kernel
+from jaxem.kernels.dispatch import either, polynomial_moments, takes_kernel
 from jaxem.kernels.forms import Centred, Moments
 from jaxem.kernels.frame import Expansion, Gaussians, central_frame, common_frame, condition_limit, expand
 from jaxem.kernels.linalg import diagonal
 from jaxem.kernels.xla import centred
 from jaxem.kernels.xla.feature import FeatureForm
-from jaxem.kernels.xla.layout import Layout
+from jaxem.kernels.xla.layout import ROWS_FIRST, Layout
 from jaxem.kernels.xla.screened import Screened, most_rounds
 from jaxem.trees import any_in_batch, zeros_like
 
@@ -107,8 +107,7 @@ def _forms(gaussians: Gaussians, rows: Rows) -> tuple[Centred, Expansion | None,
     # With D² / 2 features against K D offsets, a few wide components move less memory centred.
     crossover = _CPU_DIMS_PER_COMPONENT if jax.default_backend() == "cpu" else 2
     few = covariances.shape == (len(means), *[means.shape[1]] * 2) and means.shape[1] > crossover * len(means)
-    few |= len(means) == 1
-    if (small or (few and not takes_kernel(form, rows))) and rows.implementation != "mosaic":
+    if few or len(means) == 1 or (small and rows.implementation != "mosaic"):
         return form, None, False
     expansion = expand(form, common_frame(gaussians, rows.pool))
     # A batch would be screened only as well as its worst member, and restarts that need it run alone.
@@ -137,9 +136,8 @@ def _feature_moments(rows: Rows, expansion: Expansion) -> tuple[Moments, Array]:
 
 
 def _centred_moments(rows: Rows, form: Centred) -> Moments:
-    if takes_kernel(form, rows):
-        return _kernel_moments(rows, form)
-    return rows.sum(partial(centred.moments, form), centred.row_bytes(form))
+    by_xla = partial(rows.sum, partial(centred.moments, form), centred.row_bytes(form))
+    return either(form, rows, partial(_kernel_moments, rows, form), by_xla)
 
 
 def _screen(
@@ -152,7 +150,7 @@ def _screen(
 
     def screen(chunk: Array, *weights: Array) -> T:
         screened = Screened(form, expansion, rough, trusted, chunk)
-        inner = Rows(chunk, weights[0] if weights else None, implementation="xla")
+        inner = Rows(chunk, weights[0] if weights else None)
         return lax.cond(screened.crowded(), lambda: whole(inner), lambda: sparse(screened, *weights))
 
     own, shared = rough.row_bytes()
@@ -161,7 +159,7 @@ def _screen(
 
 def _kernel_moments(rows: Rows, shared: Centred) -> Moments:
     whiten, root = (jnp.broadcast_to(a, (len(shared.means), *a.shape[1:])) for a in (shared.whiten, shared.root))
-    form, layout = shared._replace(whiten=whiten, root=root), Layout(rows_first=True)
-    total = rows.sum(lambda x, w: mosaic.centred_moments(form, layout.read(x, root.dtype), w), mosaic.row_bytes(form))
+    form, read = shared._replace(whiten=whiten, root=root), partial(ROWS_FIRST.read, dtype=root.dtype)
+    total = rows.sum(lambda x, w: mosaic.centred_moments(form, read(x), w), mosaic.row_bytes(form))
     assert total.second is not None
     return total if len(shared.root) == len(root) else total._replace(second=total.second.sum(0, keepdims=True))

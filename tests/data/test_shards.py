@@ -72,7 +72,7 @@ def test_rows_that_do_not_divide_inside_jit():
 @pytest.mark.slow
 def test_a_second_axis_spreads_the_restarts():
     X, model = blobs(1001)[0], mixture("diag")
-    mesh = jax.make_mesh((2, 4), ("rows", "other"))
+    mesh = jax.make_mesh((2, 4), ("rows", "other"), devices=jax.devices("cpu"))
     shards = place(Dataset(X), Placement(mesh), restarts=True)
     assert (shards.axes, shards.lanes) == (("rows",), ("other",))
     spread, alone = (jaxem.fit(model, X, key=KEY, n_init=7, max_iter=4, mesh=m, **TEXTBOOK) for m in (mesh, None))

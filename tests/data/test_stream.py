@@ -85,7 +85,7 @@ def test_a_stream_sorted_by_cluster_gives_the_same_fit(in_memory):
 
 
 def test_weighted_batches_on_a_mesh_equal_repeated_rows():
-    data, mesh = np.where(WEIGHTS[:, None] > 0, X, np.nan), jax.make_mesh((2,), ("rows",), devices=jax.devices()[:2])
+    data, mesh = np.where(WEIGHTS[:, None] > 0, X, np.nan), jax.make_mesh((2,), ("rows",), devices=jax.devices("cpu"))
     result = jaxem.fit(MODEL, stream_of(data, WEIGHTS), init=START, max_iter=3, mesh=mesh, **TEXTBOOK)
     assert_close(result.params, sklearn_steps(START, np.repeat(X, WEIGHTS.astype(int), 0), "full", 3), 2e-5)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from jaxem.kernels.forms import Centred, Polynomial
@@ -34,7 +35,12 @@ def pad(a: Array, axis: int, multiple: int, fill: float | None = 0.0) -> Array:
     """Extends an axis to a multiple, with `fill`, or with copies of its last entry if that is None."""
     widths = [(0, 0)] * a.ndim
     widths[axis] = (0, -a.shape[axis] % multiple)
-    return jnp.pad(a, widths, mode="edge") if fill is None else jnp.pad(a, widths, constant_values=fill)
+    padded = jnp.pad(a, widths, constant_values=fill or 0)
+    if fill is not None or padded.shape == a.shape:
+        return padded
+    # This fuses with its neighbours, where mode="edge" makes a copy.
+    real = lax.broadcasted_iota(int, padded.shape, axis) < a.shape[axis]
+    return jnp.where(real, padded, lax.index_in_dim(a, -1, axis))
 
 
 @dataclass(frozen=True)

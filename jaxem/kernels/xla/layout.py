@@ -19,6 +19,10 @@ Logits = Float[Array, "components rows"]
 materialise = lax.optimization_barrier
 # The most numbers in a vector of the CPU.
 _VECTOR = 16
+# On an accelerator, a product with so few terms is a plain sum, which fuses with the read of the rows.
+_FUSED_INPUTS = 16
+# And a long product with a small result is cut into pieces of this many rows, to give every core some work.
+_SPLIT_ROWS = 1024
 
 
 class Layout(NamedTuple):
@@ -47,8 +51,8 @@ class Layout(NamedTuple):
         return table if self.rows_first else materialise(table.T)
 
     def columnwise(self, function: Callable[..., Array], table: Array, *by_column: Array) -> Array:
-        """An elementwise function of a table and of values for its columns. Rows are joined into whole vectors."""
-        if not self.rows_first or len(table) % _VECTOR:
+        """An elementwise function of a table and of values for its columns. A CPU joins rows into whole vectors."""
+        if not self.rows_first or len(table) % _VECTOR or jax.default_backend() != "cpu":
             return function(table, *map(self.for_all_rows, by_column))
         tiled = materialise([jnp.tile(values, _VECTOR) for values in by_column])
         return materialise(function(table.reshape(len(table) // _VECTOR, -1), *tiled)).reshape(table.shape)
@@ -61,10 +65,17 @@ class Layout(NamedTuple):
 
     def apply(self, matrix: Float[Array, "outputs inputs"], table: Array) -> Array:
         """The matrix times each row."""
+        if matrix.shape[1] <= _FUSED_INPUTS and jax.default_backend() != "cpu":
+            return (table[:, :, None] * matrix.T if self.rows_first else matrix[:, :, None] * table).sum(1)
         return einsum("ni,oi->no", table, matrix) if self.rows_first else einsum("oi,in->on", matrix, table)
 
     def contract(self, a: Array, b: Array) -> Array:
         """The sum over rows of a bᵀ."""
+        if self.rows_first and len(a) > _SPLIT_ROWS and jax.default_backend() != "cpu":
+            a, b = (
+                jnp.pad(c, ((0, -len(c) % _SPLIT_ROWS), (0, 0))).reshape(-1, _SPLIT_ROWS, c.shape[1]) for c in (a, b)
+            )
+            return materialise(einsum("sni,snj->sij", a, b)).sum(0)
         return einsum("ni,nj->ij" if self.rows_first else "in,jn->ij", a, b)
 
 
