@@ -42,9 +42,8 @@ class ColumnSums(NamedTuple):
             x = ROWS_FIRST.read(chunk, rough.dtype)
             shares, offsets = weights[:, None] * ~jnp.isnan(x), jnp.where(jnp.isnan(x), 0, x - rough)
             weighted = shares * offsets
-            return cls(
-                shares.sum(0), weighted.sum(0), matmul(weighted.T, offsets) if products else (weighted * offsets).sum(0)
-            )
+            second = ROWS_FIRST.contract(weighted, offsets) if products else (weighted * offsets).sum(0)
+            return cls(shares.sum(0), weighted.sum(0), second)
 
         return rows.sum(sums, 4 * rough.nbytes)
 

@@ -21,7 +21,7 @@ from jaxem.kernels.dispatch import polynomial_moments, takes_kernel
 from jaxem.kernels.forms import Polynomial
 from jaxem.kernels.frame import condition_limit
 from jaxem.kernels.special import impossible
-from jaxem.kernels.xla.layout import ROWS_FIRST, Layout, materialise
+from jaxem.kernels.xla.layout import ROWS_FIRST, Layout, materialise, sum_rows
 from jaxem.precision import einsum, matmul
 from jaxem.trees import any_in_batch, size_in_bytes, working_dtype
 
@@ -108,7 +108,7 @@ def _by_products(family: ExponentialFamily, params: Params) -> Evaluator:
         parts = materialise(family.feature_parts(x))
         slopes = jnp.split(natural, np.cumsum([part.shape[1] for part in parts[:-1]], dtype=int), axis=1)
         logits = sum(map(partial(einsum, "kf,nf->kn"), slopes, parts), family.log_base(x) - log_normaliser[:, None])
-        return logits, lambda resp: jnp.hstack([matmul(resp, part) for part in parts])
+        return logits, lambda resp: jnp.hstack([sum_rows("kn,nf->kf", resp, part) for part in parts])
 
     return Evaluator(evaluate, 2 * log_normaliser.nbytes + natural[0].nbytes)
 

@@ -31,8 +31,8 @@ from jaxem.kernels.forms import Centred
 from jaxem.kernels.frame import Gaussians
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, sandwich, symmetric, times, with_diagonal
 from jaxem.kernels.xla import centred
-from jaxem.kernels.xla.layout import materialise, standard_normal
-from jaxem.precision import einsum, matmul
+from jaxem.kernels.xla.layout import materialise, standard_normal, sum_rows
+from jaxem.precision import einsum
 from jaxem.trees import divide_or, is_traced, one_hot, per_row
 
 T = TypeVar("T")
@@ -149,14 +149,16 @@ class Gaussian(BuiltIn):
         rows, cost = Rows((x - anchor, labels), weights), 2 * (n_components + dims) * x.itemsize
 
         members = partial(one_hot, n_parts=n_components)
-        mass, sums = rows.sum(lambda c, w: (members(c[1], w).sum(1), matmul(members(c[1], w), c[0])), cost)
+        mass, sums = rows.sum(
+            lambda c, w: (members(c[1], w).sum(1), sum_rows("kn,nd->kd", members(c[1], w), c[0])), cost
+        )
         means = divide_or(sums, mass[:, None], 0)
 
         def scatter(chunk: tuple[Array, Array], weights: Array) -> Stack:
             residuals, resp = chunk[0] - means[chunk[1]], members(chunk[1], weights)
             if not structure.correlated:
-                return matmul(resp, residuals * residuals)
-            return matmul(structure.over_components(resp)[:, None, :] * residuals.T, residuals)
+                return sum_rows("kn,nd->kd", resp, residuals * residuals)
+            return sum_rows("kin,nj->kij", structure.over_components(resp)[:, None, :] * residuals.T, residuals)
 
         stack = rows.sum(scatter, cost + n_components * x[0].nbytes * structure.correlated)
         pooled, shares = diagonal(stack).sum(0) / mass.sum(), mass / mass.sum()

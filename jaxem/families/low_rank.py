@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -24,7 +25,7 @@ from jaxem.families.least_squares import Residuals
 from jaxem.families.mass import health, say
 from jaxem.kernels.jacobi import diagonalise
 from jaxem.kernels.linalg import diagonal, eigenvectors, factor, sandwich
-from jaxem.kernels.xla.layout import materialise, standard_normal
+from jaxem.kernels.xla.layout import materialise, standard_normal, sum_rows
 from jaxem.precision import matmul
 from jaxem.trees import divide_or, one_hot, per_row
 
@@ -126,7 +127,8 @@ class LowRankGaussian(BuiltIn):
                 z = materialise(jnp.pad(factors, ((0, 0), (0, 1), (0, 0)), constant_values=1))
                 weighted = materialise(z * resp[:, None])
                 squares = (errors * errors * resp[:, None]).sum(2)
-                return Residuals(matmul(weighted, z.mT), matmul(errors, weighted.mT), squares)
+                products = partial(sum_rows, "kin,kjn->kij")
+                return Residuals(products(weighted, z), products(errors, weighted), squares)
 
             return log_prob, statistics
 

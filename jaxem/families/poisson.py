@@ -20,7 +20,7 @@ from jaxem.families.mass import EMPTY_ROWS, root_chart, say
 from jaxem.families.priors import GammaPrior
 from jaxem.families.tallies import START_COUNT, check_counts, unless_counts
 from jaxem.kernels.special import deviance, log_factorial, safe_log, stirling_of_count
-from jaxem.kernels.xla.layout import entrywise
+from jaxem.kernels.xla.layout import entrywise, sum_rows
 from jaxem.precision import matmul
 from jaxem.trees import divide_or
 
@@ -60,7 +60,7 @@ class Poisson(TwoForms):
             counts = jnp.nan_to_num(x)
             deviances = jnp.where(jnp.isnan(x.T), 0, deviance(counts.T, params.rates[..., None])).sum(1)
             base = unless_counts(x, stirling_of_count(counts)).sum(1)
-            return -deviances - base, lambda resp: matmul(resp, self.features(x))
+            return -deviances - base, lambda resp: sum_rows("kn,nd->kd", resp, self.features(x))
 
         return Evaluator(evaluate, params.rates.nbytes)
 

@@ -22,7 +22,7 @@ from jaxem.families.family import PerComponent, Responsibilities, Table
 from jaxem.families.least_squares import Residuals
 from jaxem.families.mass import health, say
 from jaxem.kernels.linalg import diagonal, factor, with_diagonal
-from jaxem.kernels.xla.layout import BY_COMPONENT
+from jaxem.kernels.xla.layout import BY_COMPONENT, sum_rows
 from jaxem.precision import matmul
 from jaxem.trees import divide_or, first_largest, is_traced, one_hot
 
@@ -95,8 +95,8 @@ class LinearRegression(BuiltIn):
             def statistics(resp: ByComponent) -> RegressionStats:
                 z, weighted = jnp.vstack([matmul(whiten, table[:-1]), jnp.ones(len(x), x.dtype)]), resp * errors
                 sums = (
-                    matmul(resp[:, None] * z, z.T),
-                    matmul(weighted, z.T)[:, None],
+                    sum_rows("kin,jn->kij", resp[:, None] * z, z),
+                    sum_rows("kn,jn->kj", weighted, z)[:, None],
                     (weighted * errors).sum(1)[:, None],
                 )
                 return RegressionStats(Residuals(*sums), resp.sum(1)[:, None] * centre[:-1], resp.sum() * whiten)

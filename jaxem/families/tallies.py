@@ -17,7 +17,7 @@ from jaxem.families.family import PerComponent, Responsibilities, Table
 from jaxem.families.mass import at_an_end, root_chart, say
 from jaxem.families.priors import Dirichlet
 from jaxem.kernels.special import deviance, log_factorial, safe_log, stirling_of_count
-from jaxem.kernels.xla.layout import entrywise
+from jaxem.kernels.xla.layout import entrywise, sum_rows
 from jaxem.precision import matmul
 from jaxem.trees import divide_or, per_row
 
@@ -82,7 +82,7 @@ class Tallies(TwoForms):
             counts, draws = self.features(x), self.draws(x)
             deviances = deviance(counts.T, probabilities[..., None] * draws.T[groups]).sum(1)
             base = stirling_of_count(draws).sum(1) - stirling_of_count(counts).sum(1)
-            return base - deviances, lambda resp: matmul(resp, counts)
+            return base - deviances, lambda resp: sum_rows("kn,nd->kd", resp, counts)
 
         return Evaluator(evaluate, probabilities.nbytes)
 

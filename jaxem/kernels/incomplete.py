@@ -20,7 +20,7 @@ from jaxem.data.dataset import table_of
 from jaxem.data.rows import Rows
 from jaxem.kernels.forms import Centred
 from jaxem.kernels.linalg import Stack
-from jaxem.kernels.xla.layout import materialise
+from jaxem.kernels.xla.layout import materialise, sum_rows
 from jaxem.precision import einsum, matmul
 from jaxem.trees import take
 
@@ -77,7 +77,7 @@ class Incomplete:
         weighted, root = materialise(self.offsets * resp[:, None, :]), self._form.root
         if root.ndim == 2:
             return weighted.sum(2), (weighted * self.offsets).sum(2) + root * root * matmul(resp, self._missing.T)
-        second = matmul(weighted, self.offsets.mT) + self._sized(partial(self._uncertainty, resp))
+        second = sum_rows("kin,kjn->kij", weighted, self.offsets) + self._sized(partial(self._uncertainty, resp))
         second += matmul(resp, self._missing.all(0))[:, None, None] * matmul(root, root.mT)
         return weighted.sum(2), second if len(second) == len(root) else second.sum(0, keepdims=True)
 

@@ -5,6 +5,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxem.data.rows import Rows
+from jaxem.kernels.xla.layout import sum_rows
 from jaxem.precision import matmul
 from jaxem.trees import choose, divide_or, first_largest, one_hot
 
@@ -54,7 +55,9 @@ def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Arr
         return distances if isinstance(used, int) else jnp.where(unused[:, None], jnp.inf, distances)
 
     def part_sums(labels: Labels, values: Array) -> Array:
-        return Rows((labels, values), weights).sum(lambda c, w: matmul(one_hot(c[0], w, n_parts), c[1]), cost)
+        return Rows((labels, values), weights).sum(
+            lambda c, w: sum_rows("kn,nd->kd", one_hot(c[0], w, n_parts), c[1]), cost
+        )
 
     def centres_of(labels: Labels) -> Array:
         sums = part_sums(labels, jnp.pad(x, ((0, 0), (0, 1)), constant_values=1))

@@ -88,7 +88,8 @@ def test_memory_grows_with_neither_the_passes_nor_the_components():
         return jax.grad(lambda x: jaxem.fit(mixture("diag", 256), x, init=start).params.components.means.sum())(x)
 
     start, x = start_near(np.zeros((256, 2)), "diag"), jax.ShapeDtypeStruct((10**7, 2), jnp.float32)
-    assert jax.jit(slope).lower(x).compile().memory_analysis().temp_size_in_bytes < 10 * 8e7
+    for_chunks = 0 if jax.default_backend() == "cpu" else 1 << 30
+    assert jax.jit(slope).lower(x).compile().memory_analysis().temp_size_in_bytes < 10 * 8e7 + for_chunks
 
 
 @pytest.mark.parametrize(("covariance", "spread"), [("full", 1.0), ("tied", 300.0)])

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxem.kernels.forms import Centred, Moments
-from jaxem.kernels.xla.layout import Layout, Logits, materialise, softmax
-from jaxem.precision import einsum, matmul
+from jaxem.kernels.xla.layout import Layout, Logits, materialise, softmax, sum_rows
+from jaxem.precision import matmul
 
 # Up to this many columns, products written out entry by entry beat matrix products.
 _FEW_DIMS = 4
@@ -63,7 +63,7 @@ class Chunk:
         elif form.means.shape[1] <= _FEW_DIMS:
             second = (materialise(weighted)[:, :, None] * offsets[:, None]).sum(3)
         else:
-            second = einsum("kni,knj->kij" if layout.rows_first else "kin,kjn->kij", weighted, offsets)
+            second = sum_rows("kni,knj->kij" if layout.rows_first else "kin,kjn->kij", weighted, offsets)
         if len(second) > len(form.whiten):
             second = second.sum(0, keepdims=True)
         return weighted.sum(1 + layout.rows), second

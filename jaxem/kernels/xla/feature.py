@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxem.kernels.forms import Moments, Polynomial
-from jaxem.kernels.xla.layout import Layout, Logits, materialise, softmax
+from jaxem.kernels.xla.layout import Layout, Logits, materialise, softmax, sum_rows
 from jaxem.precision import einsum
 
 # From this many columns on, linear and diagonal features are faster without a transposition.
@@ -60,7 +60,7 @@ class FeatureForm:
         return log_likelihood, resp.sum(1), self.weighted(resp, features)
 
     def weighted(self, resp: Logits, features: list[Array]) -> Float[Array, "components features"]:
-        return jnp.hstack([einsum(f"kn,{self.layout.axes('f')}->kf", resp, part) for part in features])
+        return jnp.hstack([sum_rows(f"kn,{self.layout.axes('f')}->kf", resp, part) for part in features])
 
     def moments(self, log_likelihood: Array, mass: Array, sums: Array) -> Moments:
         """Unpacks the total of `sums`."""

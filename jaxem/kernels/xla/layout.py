@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ _VECTOR = 16
 # On an accelerator, a product with so few terms is a plain sum, which fuses with the read of the rows.
 _FUSED_INPUTS = 16
 # And a long product with a small result is cut into pieces of this many rows, to give every core some work.
-_SPLIT_ROWS = 1024
+_PIECE_ROWS = 1024
 
 
 class Layout(NamedTuple):
@@ -71,15 +72,28 @@ class Layout(NamedTuple):
 
     def contract(self, a: Array, b: Array) -> Array:
         """The sum over rows of a bᵀ."""
-        if self.rows_first and len(a) > _SPLIT_ROWS and jax.default_backend() != "cpu":
-            a, b = (
-                jnp.pad(c, ((0, -len(c) % _SPLIT_ROWS), (0, 0))).reshape(-1, _SPLIT_ROWS, c.shape[1]) for c in (a, b)
-            )
-            return materialise(einsum("sni,snj->sij", a, b)).sum(0)
-        return einsum("ni,nj->ij" if self.rows_first else "in,jn->ij", a, b)
+        return sum_rows(f"{self.axes('i')},{self.axes('j')}->ij", a, b)
 
 
 ROWS_FIRST, BY_COMPONENT = Layout(rows_first=True), Layout(rows_first=False)
+
+
+def sum_rows(subscripts: str, a: Array, b: Array) -> Array:
+    """An `einsum` that adds over the rows, n. An accelerator's long chunk is added in pieces, which also round less."""
+    inputs, output = subscripts.split("->")
+    axes = [names.index("n") for names in inputs.split(",")]
+    rows = a.shape[axes[0]]
+    if jax.default_backend() == "cpu" or rows <= _PIECE_ROWS:
+        return einsum(subscripts, a, b)
+    pieces = ceil_div(rows, _PIECE_ROWS)
+    if 4 * pieces * jax.eval_shape(partial(einsum, subscripts), a, b).size > a.size + b.size:
+        return einsum(subscripts, a, b)  # So large a result has work enough, and its copies would fill the memory.
+
+    def cut(table: Array, axis: int) -> Array:
+        padded = jnp.pad(table, [(0, -rows % _PIECE_ROWS * (i == axis)) for i in range(table.ndim)])
+        return padded.reshape(*table.shape[:axis], pieces, _PIECE_ROWS, *table.shape[axis + 1 :])
+
+    return materialise(einsum(f"{inputs.replace('n', 'pn')}->p{output}", *map(cut, (a, b), axes))).sum(0)
 
 
 def entrywise(function: Callable[[Array], Array], table: Array) -> Array:

@@ -19,8 +19,7 @@ from jaxem.kernels.forms import Centred, Moments
 from jaxem.kernels.frame import Expansion
 from jaxem.kernels.linalg import diagonal
 from jaxem.kernels.xla.feature import FeatureForm
-from jaxem.kernels.xla.layout import ROWS_FIRST, Logits, softmax
-from jaxem.precision import matmul
+from jaxem.kernels.xla.layout import ROWS_FIRST, Logits, softmax, sum_rows
 from jaxem.trees import any_in_batch, zeros_like
 
 T = TypeVar("T")
@@ -87,10 +86,10 @@ class Screened:
         def add(sums: tuple[Array, Array], taken: Array, _: Array, offsets: Array) -> tuple[Array, Array]:
             share = jnp.where(taken, resp, 0)
             if self.form.whiten.ndim == 2:
-                second = matmul(share, ROWS_FIRST.columnwise(jnp.square, offsets))
+                second = sum_rows("kn,nd->kd", share, ROWS_FIRST.columnwise(jnp.square, offsets))
             else:
                 second = ROWS_FIRST.contract(offsets * share.sum(0)[:, None], offsets)[None]
-            return sums[0] + matmul(share, offsets), sums[1] + second
+            return sums[0] + sum_rows("kn,nd->kd", share, offsets), sums[1] + second
 
         zeros = zeros_like(((self.form.means, self.form.root), diagonal(self.form.root)))
         sums, size = self._if_any_trusted(lambda: self._feature_moments(jnp.where(self._trusted, resp, 0)), zeros)
