@@ -38,7 +38,7 @@ def _shortfall(model: jaxem.Model, params: object, data: np.ndarray) -> float:
     with jax.enable_x64(True):
         start = jax.tree.map(lambda leaf: np.asarray(leaf, float), params)
         further = jaxem.fit(model, data, init=start, tol=0, max_iter=_MORE_PASSES)
-        return float(further.lower_bound - further.history[0]) / len(data)
+        return float(further.lower_bound - jaxem.e_step(model, start, data)[1]) / len(data)
 
 
 def main() -> None:
