@@ -40,7 +40,7 @@ _CPU_BYTES, _CPU_ROWS = 8 << 20, (SHORTEST_CHUNK, 8448)
 # But a thread's chunk should stay in its own core's cache. On a few cores, cheap rows also do better on just one.
 _FEW_CORES, _CHEAP_ROW_BYTES, _SHORT_CHUNK = 2, 600, 496
 # An accelerator's chunk should be long enough to hide the launches.
-_ACCELERATOR_BYTES, _ACCELERATOR_ROWS = 384 << 20, (SHORTEST_CHUNK, 1 << 23)
+_ACCELERATOR_BYTES, _ACCELERATOR_ROWS = 320 << 20, (SHORTEST_CHUNK, 1 << 23)
 # Chunks of whole vectors need no scalar tail on a CPU, and those of whole tiles no padded copy on an accelerator.
 _VECTOR_ROWS, _TILE_ROWS = 16, 1024
 # Avoiding a search of fewer weights would not repay its compilation.

@@ -3,6 +3,7 @@
 The moments are taken before whitening, which would spread one far entry of a row over all its columns.
 """
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -12,7 +13,7 @@ from jaxem.precision import matmul
 
 # Up to this many columns, products written out entry by entry beat matrix products.
 _FEW_DIMS = 4
-# From this many columns on, matrix products are faster on rows as they lie.
+# From this many columns on, a CPU multiplies rows faster as they lie. An accelerator would copy any others.
 _WIDE_ROW = 32
 
 
@@ -35,7 +36,8 @@ class Chunk:
     """x − mean: a leading axis over the components, then the chunk in the layout that suits its width."""
 
     def __init__(self, form: Centred, chunk: Array) -> None:
-        self._form, self._layout = form, Layout(rows_first=form.whiten.ndim == 3 and form.means.shape[1] >= _WIDE_ROW)
+        wide = form.means.shape[1] >= (_WIDE_ROW if jax.default_backend() == "cpu" else _FEW_DIMS + 1)
+        self._form, self._layout = form, Layout(rows_first=form.whiten.ndim == 3 and wide)
         table = self._layout.read(chunk, form.means.dtype)
         self._offsets = materialise(table - jnp.expand_dims(form.means, 1 + self._layout.rows))
 

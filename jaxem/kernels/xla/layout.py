@@ -1,6 +1,7 @@
 """Which way a chunk lies in memory, and the operations that the CPU vectorises only in certain shapes."""
 
 import math
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -22,8 +23,8 @@ materialise = lax.optimization_barrier
 _VECTOR = 16
 # On an accelerator, a product with so few terms is a plain sum, which fuses with the read of the rows.
 _FUSED_INPUTS = 16
-# And a long product with a small result is cut into pieces of this many rows, to give every core some work.
-_PIECE_ROWS = 1024
+# And a long product with a small result is cut into pieces, to give every core some work. These divide a chunk.
+_PIECE_ROWS, _FEWEST_PIECES = 1024, 16
 
 
 class Layout(NamedTuple):
@@ -80,20 +81,22 @@ ROWS_FIRST, BY_COMPONENT = Layout(rows_first=True), Layout(rows_first=False)
 
 def sum_rows(subscripts: str, a: Array, b: Array) -> Array:
     """An `einsum` that adds over the rows, n. An accelerator's long chunk is added in pieces, which also round less."""
-    inputs, output = subscripts.split("->")
-    axes = [names.index("n") for names in inputs.split(",")]
-    rows = a.shape[axes[0]]
+    left, right, result = re.split(",|->", subscripts)
+    rows = a.shape[left.index("n")]
     if jax.default_backend() == "cpu" or rows <= _PIECE_ROWS:
         return einsum(subscripts, a, b)
-    pieces = ceil_div(rows, _PIECE_ROWS)
+    pieces = max(ceil_div(rows, _PIECE_ROWS), _FEWEST_PIECES)
     if 4 * pieces * jax.eval_shape(partial(einsum, subscripts), a, b).size > a.size + b.size:
         return einsum(subscripts, a, b)  # So large a result has work enough, and its copies would fill the memory.
 
     def cut(table: Array, axis: int) -> Array:
-        padded = jnp.pad(table, [(0, -rows % _PIECE_ROWS * (i == axis)) for i in range(table.ndim)])
-        return padded.reshape(*table.shape[:axis], pieces, _PIECE_ROWS, *table.shape[axis + 1 :])
+        padded = jnp.pad(table, [(0, -rows % pieces * (i == axis)) for i in range(table.ndim)])
+        return padded.reshape(*table.shape[:axis], pieces, -1, *table.shape[axis + 1 :])
 
-    return materialise(einsum(f"{inputs.replace('n', 'pn')}->p{output}", *map(cut, (a, b), axes))).sum(0)
+    # The pieces follow the other batch axes, as they do in memory.
+    place = len(set(left) & set(right) & set(result))
+    by_piece = f"{left},{right}->".replace("n", "pn") + f"{result[:place]}p{result[place:]}"
+    return materialise(einsum(by_piece, cut(a, left.index("n")), cut(b, right.index("n")))).sum(place)
 
 
 def entrywise(function: Callable[[Array], Array], table: Array) -> Array:
