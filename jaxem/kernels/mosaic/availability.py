@@ -19,11 +19,9 @@ _HOPPER = "9.0"
 # For each JAX version, the kernels (by their plan's name) that have passed their GPU tests. See docs/kernels.md.
 PROVEN: dict[str, set[str]] = {
     "0.11.2": {
-        *(
-            f"feature/{kind}/{passes}"
-            for kind in ("linear", "diagonal", "full")
-            for passes in ("one pass", "two passes")
-        ),
+        "feature/linear/one pass",
+        "feature/diagonal/one pass",
+        "feature/diagonal/two passes",
         "centred/diagonal",
         "centred/full",
     }
