@@ -44,6 +44,9 @@ def place(dataset: Dataset, placement: Placement, *, restarts: bool = False) -> 
         weights = None if dataset.weights is None else _spread(dataset.weights, sharding, padding, "constant")
     else:
         data, weights = dataset[:2]
+        if placement.implementation == "auto" and is_traced((data, weights)) and jax.device_count() > 1:
+            # The rows may lie on automatic axes, and XLA would gather them all for a kernel.
+            placement = placement._replace(implementation="xla")
     return Shards(data, weights, dataset.n_rows, home, axes, *placement[1:], lanes=lanes)
 
 

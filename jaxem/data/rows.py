@@ -45,6 +45,8 @@ _ACCELERATOR_BYTES, _ACCELERATOR_ROWS = 320 << 20, (SHORTEST_CHUNK, 1 << 23)
 _VECTOR_ROWS, _TILE_ROWS = 16, 1024
 # Avoiding a search of fewer weights would not repay its compilation.
 _LONG_SEARCH = 1 << 16
+# Before this version of JAX, a constraint on an array's layout gathers its shards.
+_SHARDED_LAYOUTS = (0, 11, 2)
 
 
 @dataclass(frozen=True)
@@ -243,7 +245,7 @@ class Rows:
 def _slice(tree: T, start: Array | int, size: int) -> T:
     def cut(leaf: Array) -> Array:
         chunk = lax.dynamic_slice_in_dim(leaf, start, size, allow_negative_indices=False)
-        if jax.default_backend() != "gpu" or chunk.ndim == 1:
+        if jax.default_backend() != "gpu" or chunk.ndim == 1 or jax.__version_info__ < _SHARDED_LAYOUTS:
             return chunk
         # To save transposing each chunk, XLA would make a transposed copy of all the rows.
         return with_layout_constraint(chunk, Layout(tuple(range(chunk.ndim))))

@@ -13,7 +13,7 @@ from jaxem.data.census import weigh
 from jaxem.data.convert import narrowed
 from jaxem.data.placement import Placement, place
 from jaxem.data.rows import Rows
-from jaxem.data.shards import Shards
+from jaxem.data.shards import Shards, differentiable
 from jaxem.engine.inputs import accept_params, check_key, check_prior, explain, read
 from jaxem.engine.model import Model, Params, Stats, freeze, is_generalised, is_stochastic, thaw
 from jaxem.engine.passes import local_sums
@@ -141,4 +141,4 @@ def _update(shards: Shards, *arguments: Any) -> tuple[OnlineState, Array]:
         sound = finite & (rate >= 0) & (rate <= 1)
         return OnlineState(*choose(sound, new, state[:-1]), state.frozen), sound | (weight == 0)
 
-    return shards.run(step, *arguments)
+    return differentiable(lambda shards, *rest: shards.run(step, *rest), shards, *arguments)

@@ -19,22 +19,31 @@ def bound(x):
     return jaxem.e_step(MODEL, START, x)[1]
 
 
+def online_bound(x):
+    em = jaxem.OnlineEM(MODEL)
+    return em.update(em.init(START, x[:1000]), x).bound
+
+
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
 @pytest.mark.parametrize(
-    ("function", "rows", "platform", "expected"),
+    ("function", "change", "expected"),
     [
-        (bound, 20_000_003, "cuda", True),
-        (bound, 200_003, "cuda", False),
-        (bound, 20_000_003, "cpu", False),
-        (jax.grad(bound), 20_000_003, "cuda", False),
-        (jax.grad(lambda x: MODEL.e_step(START, x, jnp.ones(len(x)))[1]), 20_000_003, "cuda", False),
+        pytest.param(bound, {}, True, id="long"),
+        pytest.param(online_bound, {}, True, id="online"),
+        pytest.param(bound, {"rows": 200_003}, False, id="short"),
+        pytest.param(bound, {"platform": "cpu"}, False, id="on the cpu"),
+        pytest.param(bound, {"devices": 4}, False, id="perhaps sharded"),
+        pytest.param(jax.grad(bound), {}, False, id="derivative"),
+        pytest.param(jax.grad(online_bound), {}, False, id="derivative, online"),
+        pytest.param(jax.grad(lambda x: MODEL.e_step(START, x, jnp.ones(len(x)))[1]), {}, False, id="the model's own"),
     ],
-    ids=["long", "short", "on the cpu", "derivative", "derivative of the model's own step"],
 )
-def test_only_a_long_pass_on_the_card_takes_a_kernel(function, rows, platform, expected, monkeypatch):
+def test_only_a_long_pass_on_the_card_takes_a_kernel(function, change, expected, monkeypatch):
+    rows, platform, devices = ({"rows": 20_000_003, "platform": "cuda", "devices": 1} | change).values()
     monkeypatch.setitem(availability.PROVEN, jax.__version__, set().union(*availability.PROVEN.values()))
+    monkeypatch.setattr(jax, "device_count", lambda: devices)
     with mosaic.without_card():
-        traced = jax.jit(function).trace(jax.ShapeDtypeStruct((rows, 6), jnp.float32))
+        traced = jax.jit(lambda x: function(x)).trace(jax.ShapeDtypeStruct((rows, 6), jnp.float32))
         assert ("mosaic_gpu" in traced.lower(lowering_platforms=(platform,)).as_text()) == expected
 
 
