@@ -20,7 +20,7 @@ from jaxem.families.family import PerComponent, Table
 from jaxem.families.mass import health, say
 from jaxem.kernels.special import safe_sqrt
 from jaxem.kernels.xla.layout import standard_normal
-from jaxem.trees import divide_or
+from jaxem.trees import ceil_div, divide_or
 
 # A row may be this far from unit length, as in half precision. It is then scaled to it.
 _LENGTH_ERROR = 0.01
@@ -30,6 +30,8 @@ _LEAST_GAP = 1e-10
 _REACH, _NODES = 14, 96
 # An angle is drawn from a table of this many cells, a power of two.
 _CELLS = 4096
+# A long μ · x is added in parts. Some CPUs add its terms one by one, and κ magnifies their rounding.
+_PART_DIMS, _MOST_PARTS = 128, 4
 
 
 class VonMisesFisherParams(NamedTuple):
@@ -54,7 +56,7 @@ class VonMisesFisher(TwoForms):
     params_type: ClassVar[Any] = VonMisesFisherParams
 
     def feature_parts(self, x: Table) -> list[Array]:
-        return [_unit(x)]
+        return jnp.array_split(_unit(x), min(ceil_div(x.shape[1], _PART_DIMS), _MOST_PARTS), axis=1)
 
     def natural(self, params: VonMisesFisherParams) -> tuple[Array, Array]:
         directions, kappa = params
