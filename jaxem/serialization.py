@@ -4,7 +4,6 @@ import dataclasses
 import os
 from typing import Any
 
-import jax
 import numpy as np
 
 import jaxem
@@ -49,7 +48,7 @@ def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     kind = type(value)
     if isinstance(value, np.integer | np.str_ | np.bool_):
         return value.item()
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
+    if hasattr(value, "__array__"):
         arrays[name] = np.asarray(value)
         if arrays[name].dtype.kind not in "biufc":
             raise TypeError(f"Cannot save {name}: an .npz file has no type {value.dtype}. Convert it to float32.")

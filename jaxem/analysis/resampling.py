@@ -20,6 +20,8 @@ from jaxem.engine.inputs import accept_params, check_count, check_key
 from jaxem.engine.many import check_batch_options, fit_each, read_checked
 from jaxem.engine.model import Model, Params, freeze, thaw
 from jaxem.engine.result import FitResult, is_comparable
+from jaxem.engine.stopping import TOL
+from jaxem.kernels import draws
 from jaxem.models.components import Components
 from jaxem.models.mixture import Mixture, MixtureParams
 from jaxem.models.starts import best_pairs
@@ -54,7 +56,7 @@ def bootstrap(
         sample_weight: Weights count as rows, but those that average below one are scaled up to that.
         key: For the counts.
         n_resamples: How many.
-        **options: The other arguments of `fit`, such as `tol` and `max_iter`.
+        **options: The other arguments of `fit`, such as `max_iter`. By default `tol` is at most one over the rows.
     """
     check_batch_options("bootstrap", options)
     dataset = read_checked(model, data, sample_weight).weighted()
@@ -63,6 +65,8 @@ def bootstrap(
     weights = np.asarray(dataset.weights)
     used = np.flatnonzero(weights)
     scale = float(weight_scale(weights.sum(dtype=float), len(used)))
+    # A resample gains about one in all, so in a large data set the usual tol would leave it at its start.
+    options = {"tol": min(TOL, 1 / (scale * float(weights.sum(dtype=float))))} | options
     witnesses = take(dataset.bare().data, used[:: ceil_div(len(used), _MATCHED_ROWS)])
     inputs = freeze(model), accept_params(model, params, dataset), dataset.data, weights, scale, witnesses
     return _in_blocks(_resampled_fit, inputs, options, key, n_resamples, dataset.n_rows)
@@ -70,7 +74,7 @@ def bootstrap(
 
 def _resampled_fit(inputs: Any, key: Array, options: dict) -> FitResult:
     (frozen, params, data, weights, scale, witnesses), (count_key, fit_key) = inputs, jax.random.split(key)
-    model, counts = thaw(frozen), jax.random.poisson(count_key, scale * weights)
+    model, counts = thaw(frozen), draws.poisson(count_key, scale * weights)
     if isinstance(data, Sequences):
         counts = counts[jax.lax.cummax(jnp.where(data.first, jnp.arange(len(counts)), 0))]
     result = fit(model, Dataset(data, counts / scale), key=fit_key, init=params, **options)

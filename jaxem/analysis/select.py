@@ -12,16 +12,15 @@ from jaxtyping import Array
 
 from jaxem.analysis.padding import padded, unpadded
 from jaxem.data.convert import narrowed
-from jaxem.data.dataset import Dataset, Sequences, named
+from jaxem.data.dataset import Dataset, Sequences, is_seen, named
 from jaxem.data.rows import Rows
 from jaxem.engine.checkpoint import Checkpoint
 from jaxem.engine.fit import fit
 from jaxem.engine.inputs import batches_of, check_key, check_placement, explain, load, read, streams
 from jaxem.engine.model import Params, freeze, is_exact, thaw
-from jaxem.engine.passes import local_sums
+from jaxem.engine.passes import local_sums, reported
 from jaxem.engine.result import FitResult, Status, is_comparable
 from jaxem.engine.setup import set_up
-from jaxem.kernels.special import infinite_if_impossible
 from jaxem.models.components import Components
 from jaxem.trees import Static
 
@@ -116,8 +115,8 @@ def select(
             loaded.example.check_like(next(iter(batches_of(models[0], data, cut=streams(models[0], data, key)))))
 
     totals = set_up(source, None).totals
-    scale = float(totals.scale)
-    penalty = {"aic": 2, "heldout": 0}.get(criterion, math.log(float(totals.weight) * scale))
+    scale, row_weight = float(totals.scale), float(totals.weight) / source.n_rows
+    penalty = {"aic": 2, "heldout": 0}.get(criterion, math.log(float(source.total(_seen_weight)) * scale))
 
     rows, results, wider = [], [], padded(models)
     for index, (model, wide) in enumerate(zip(models, wider, strict=True)):
@@ -127,7 +126,8 @@ def select(
         total = float(result.log_likelihood)
         if criterion in ("icl", "heldout") or floored or (result.health is not None and result.health.flat):
             prepared = set_up(source, freeze(wide)).frozen
-            total = float(source.total(_total, prepared, result.params, Static(criterion == "icl")))
+            bound = source.total(_total, prepared, result.params, Static(criterion == "icl"))
+            total = float(reported(wide, bound, row_weight))
         if math.isnan(total):
             explain(model, loaded.parts)
         results.append(result := unpadded(model, wide, result))
@@ -198,8 +198,11 @@ def _total(rows: Rows, frozen: Any, params: Params, complete: Static) -> Array:
     model = thaw(frozen)
     if isinstance(model, Components):
         params = model.widened(params)
-    total = model.complete_log_likelihood(params, rows) if complete.value else local_sums(model, params, rows)[1]
-    return infinite_if_impossible(total)
+    return model.complete_log_likelihood(params, rows) if complete.value else local_sums(model, params, rows)[1]
+
+
+def _seen_weight(rows: Rows) -> Array:
+    return rows.sum(lambda chunk, weights: (weights * is_seen(chunk)).sum(), rows.guess_cost(())[1])
 
 
 def _label(model: Any) -> tuple[str, int | None]:

@@ -4,6 +4,7 @@ A NaN or a bad weight shows itself in the first pass as a bound that is not fini
 so clean data pays for no extra pass and never leaves its device.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -144,14 +145,23 @@ def check_rounding(dataset: Dataset, dtype: np.dtype) -> None:
     used = None if weights is None else np.flatnonzero(np.asarray(weights))
     count = len(array if used is None else used)
     picks = np.linspace(0, count - 1, min(count, _ROUNDING_ROWS)).astype(int)
-    sample = array[picks if used is None else used[picks]].reshape(len(picks), array[0].size)
-    sample = np.sort(sample.astype(np.float64), axis=0)
-    for index, values in enumerate(sample.T):
+    sample = np.asarray(_rows_at(array, picks if used is None else used[picks]), np.float64)
+    sample = sample.reshape(len(picks), math.prod(array.shape[1:]))
+    with np.errstate(over="ignore"):
+        inexact = (sample.astype(dtype) != sample).any(0)
+    for index in np.flatnonzero(inexact):
+        values = np.sort(sample[:, index])
         if (step := _blur(values[np.isfinite(values)], dtype)) > 0:
             raise ValueError(
                 f"{dtype} rounds {dataset.column_label(index)} to steps of about {step:.3g}, which is too coarse "
                 f"for its spread. Subtract an offset from the column, such as its minimum, or {_USE_FLOAT64}."
             )
+
+
+def _rows_at(array: Any, index: np.ndarray) -> Any:
+    """A gather on one accelerator saves a transfer. Elsewhere it would only cost a compilation."""
+    on_card = isinstance(array, jax.Array) and [device.platform != "cpu" for device in array.devices()] == [True]
+    return (array if on_card else np.asarray(array))[index]
 
 
 def _blur(ordered: np.ndarray, dtype: np.dtype) -> float:

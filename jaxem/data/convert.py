@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxem.data.checks import check_range, check_rounding
 from jaxem.data.dataset import Dataset, Labelled
-from jaxem.trees import is_traced, working_dtype
+from jaxem.trees import is_eager, is_traced, working_dtype
 
 # Rows are indexed in 32 bits, with room for the last chunk's overhang.
 MAX_ROWS = 2_000_000_000
@@ -128,9 +128,12 @@ def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
 
 
 def _narrow(dataset: Dataset, fitted: bool) -> Any:
-    """Casts one host array, unless that loses what a fit needs."""
+    """Casts one host array, unless that loses what a fit needs. One on a device is cast a chunk at a time."""
     array = dataset.data
     if isinstance(array, jax.Array):
+        wide = fitted and dataset.table and array.dtype.kind in "iu" and array.dtype.itemsize >= 4
+        if wide and is_eager(dataset[:2]) and array.is_fully_addressable:
+            check_rounding(dataset, working_dtype())
         return array
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if (dataset.table and array.dtype.itemsize >= 4) or dtype.itemsize > 8:

@@ -34,6 +34,11 @@ def table_of(data: Any) -> Any:
     return data.data if isinstance(data, Labelled | Sequences) else data
 
 
+def is_seen(data: Any) -> Any:
+    """Whether each row has a value that is not missing."""
+    return sum((leaf == leaf).reshape(len(leaf), -1).any(1) for leaf in jax.tree.leaves(table_of(data))) > 0
+
+
 class Dataset(NamedTuple):
     """Arrays with one leading row axis, on the host or a device.
 

@@ -35,7 +35,7 @@ from jaxem.engine.program import Inputs, Job
 from jaxem.engine.race import Race
 from jaxem.engine.result import FitResult, Status
 from jaxem.engine.setup import sample_key
-from jaxem.engine.stopping import Change
+from jaxem.engine.stopping import TOL, Change
 from jaxem.trees import is_eager, is_traced, take, working_dtype
 
 # The history holds a number for every pass allowed, so this limit keeps it to tens of megabytes.
@@ -57,7 +57,7 @@ def fit(
     sample_weight: Any = None,
     n_init: int = 4,
     max_iter: int = 1000,
-    tol: float | Array = 1e-6,
+    tol: float | Array = TOL,
     accelerate: bool | Literal["auto"] = "auto",
     gradient: Literal["implicit", "unrolled"] = "implicit",
     race: Race | Literal["auto"] | None = "auto",

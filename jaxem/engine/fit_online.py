@@ -13,7 +13,8 @@ from jaxtyping import Array
 
 from jaxem.data import hosts
 from jaxem.data.blocks import on_devices, pack
-from jaxem.data.dataset import Dataset, joined
+from jaxem.data.checks import check_total_weight
+from jaxem.data.dataset import Dataset, Labelled, joined
 from jaxem.engine.fit import fit
 from jaxem.engine.inputs import (
     batches_of,
@@ -25,6 +26,7 @@ from jaxem.engine.inputs import (
 from jaxem.engine.model import Model, is_stochastic
 from jaxem.engine.online import OnlineEM, OnlineState, Schedule, explain_step, step_on
 from jaxem.engine.result import FitResult, Status
+from jaxem.engine.stopping import TOL
 from jaxem.threads import one_behind
 
 # The start is a whole fit to this many batches.
@@ -70,12 +72,16 @@ def fit_online(
     if hosts.spans_hosts(mesh):
         raise ValueError("Online EM runs in one process. Use fit for a mesh that spans several.")
     batches = batches_of(model, data, sample_weight, cut=streams(model, data, (key, init), mesh))
-    first_pass = pack(batches, size)
+    first_pass = (block for block in pack(batches, size) if block[0].weights is None or _real(block).weights.any())
     blocks = list(itertools.islice(first_pass, _HEAD_BATCHES + 1))
+    if not blocks:
+        check_total_weight(0, 0)
     whole = len(blocks) <= _HEAD_BATCHES
     head = _together(blocks[:_HEAD_BATCHES])._replace(whole=whole)
+    if isinstance(head.data, Labelled) and not whole:
+        head = _with_every_class(head, map(_real, pack(batches, size)), getattr(model, "n_components", 0))
     try:
-        start = fit(model, head, key=key, init=init, n_init=n_init, mesh=mesh, tol=1e-6 if whole else 1e-5)
+        start = fit(model, head, key=key, init=init, n_init=n_init, mesh=mesh, tol=TOL if whole else 10 * TOL)
     except ValueError:
         explain(model, batches)  # It names the batch.
         raise
@@ -103,7 +109,25 @@ def fit_online(
 
 
 def _together(blocks: list[tuple[Dataset, int]]) -> Dataset:
-    return joined([block.rows(slice(count)) for block, count in blocks])
+    return joined(list(map(_real, blocks)))
+
+
+def _real(block: tuple[Dataset, int]) -> Dataset:
+    return block[0].rows(slice(block[1]))
+
+
+def _with_every_class(head: Dataset, parts: Iterator[Dataset], n_classes: int) -> Dataset:
+    """Labelled rows are often few, and the start numbers its components by them. So it gets some of each class."""
+
+    def labels(part: Dataset) -> np.ndarray:
+        return np.where(part.weighted().weights > 0, part.data.labels, -1)
+
+    found, unseen = [head], np.setdiff1d(np.arange(n_classes), labels(head))
+    while len(unseen) and (part := next(parts, None)) is not None:
+        if (wanted := np.isin(labels(part), unseen)).any():
+            found.append(part.rows(wanted))
+            unseen = np.setdiff1d(unseen, labels(part))
+    return joined(found)
 
 
 class _Spread:

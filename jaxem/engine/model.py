@@ -141,6 +141,8 @@ def freeze(model: Any) -> Any:
         try:
             hash(leaf)
         except TypeError as error:
+            if hasattr(leaf, "__array__"):  # Such as a pandas Series.
+                return np.asarray(leaf)
             raise TypeError(
                 f"{type(leaf).__name__} is neither a pytree nor hashable. Make the model a frozen dataclass, and "
                 "register it with jax.tree_util.register_dataclass."

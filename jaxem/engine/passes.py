@@ -10,7 +10,11 @@ from jaxtyping import Array
 from jaxem.data.rows import Rows
 from jaxem.engine.generalised import ascend
 from jaxem.engine.model import Model, Params, Stats, is_exact, is_generalised, thaw
+from jaxem.kernels.special import infinite_if_impossible
 from jaxem.trees import working_dtype
+
+# A row that is ruled out is noticed down to this share of the mean weight.
+_LIGHT = 1e-3
 
 
 def local_sums(model: Model, params: Params, rows: Rows, key: Array | None = None) -> tuple[Stats, Array]:
@@ -31,6 +35,12 @@ def local_sums(model: Model, params: Params, rows: Rows, key: Array | None = Non
 def log_prior(model: Model, params: Params) -> Array:
     """What the bound gets once, and not once for each chunk and device."""
     return jnp.asarray(model.log_prior(params) if hasattr(model, "log_prior") else 0, working_dtype())
+
+
+def reported(model: Model, bound: Any, row_weight: Any) -> Array:
+    """The bound as users see it, given the mean weight of a row. So that a start can recover from a row that it rules
+    out, the E step has a finite stand-in for −∞."""
+    return infinite_if_impossible(bound, _LIGHT * row_weight) if getattr(model, "rules_out", False) else bound
 
 
 def maximise(model: Model, params: Params, stats: Stats, rows: Any) -> Params:

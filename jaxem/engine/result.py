@@ -49,7 +49,8 @@ _ADVICE = {
     ),
     Status.NON_FINITE: (
         "The bound or the parameters became NaN or infinite. The last good parameters are returned, or the start "
-        "if there were none. Check the data, the start, and any numeric reg_covar, which may be too small."
+        "if there were none. Check the data, the start, and any numeric reg_covar, which may be too small. "
+        "A fixed probability or rate of zero may rule out a row, and a prior may rule out a zero in the start."
     ),
     Status.INVALID_INPUT: "sample_weight is invalid. It must be finite, not negative, not all zero, and within 1e±20.",
     Status.DROPPED: "Given up, since another restart was far ahead.",

@@ -17,7 +17,7 @@ from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards, differentiable
 from jaxem.engine.inputs import accept_params, check_key, check_placement, check_prior, explain, load
 from jaxem.engine.model import Model, Params, Stats, freeze, is_generalised, is_stochastic, thaw
-from jaxem.engine.passes import local_sums, log_prior, maximise
+from jaxem.engine.passes import local_sums, log_prior, maximise, reported
 from jaxem.engine.setup import set_up
 from jaxem.trees import Static, is_traced, size_in_bytes
 
@@ -94,25 +94,30 @@ def _sums(rows: Rows, frozen: Any, params: Params, key: Array | None) -> tuple[S
     return stats, bound if rows.weights is None else jnp.where(rows.weights.min() < 0, jnp.nan, bound)
 
 
-def _finish(with_m_step: Static, frozen: Any, params: Params, sums: Any, rows: Rows | None = None) -> tuple[Any, Array]:
+def _finish(
+    with_m_step: Static, frozen: Any, params: Params, sums: Any, row_weight: Array, rows: Rows | None = None
+) -> tuple[Any, Array]:
     model, (stats, bound) = thaw(frozen), sums
-    return maximise(model, params, stats, rows) if with_m_step.value else stats, bound + log_prior(model, params)
+    bound = reported(model, bound, row_weight) + log_prior(model, params)
+    return maximise(model, params, stats, rows) if with_m_step.value else stats, bound
 
 
 @partial(Program, static_argnums=0)
 def _in_memory(with_m_step: bool, *arguments: Any) -> tuple[Any, Array]:
-    def on_device(rows: Rows, frozen: Any, params: Params, key: Array | None) -> tuple[Any, Array]:
-        return _finish(Static(with_m_step), frozen, params, rows.add_shards(_sums(rows, frozen, params, key)), rows)
+    def on_device(rows: Rows, frozen: Any, row_weight: Array, params: Params, key: Array | None) -> tuple[Any, Array]:
+        sums = rows.add_shards(_sums(rows, frozen, params, key))
+        return _finish(Static(with_m_step), frozen, params, sums, row_weight, rows)
 
     def step(shards: Shards, frozen: Any, *rest: Any) -> tuple[Any, Array]:
-        return shards.run(on_device, set_up(shards, frozen).frozen, *rest)
+        setup = set_up(shards, frozen)
+        return shards.run(on_device, setup.frozen, setup.totals.weight / float(shards.n_rows), *rest)
 
     return differentiable(step, *arguments)
 
 
 def _from_host(with_m_step: bool, source: Any, frozen: Any, params: Params, key: Any) -> tuple[Any, Array]:
     source = source.resident()
-    frozen = set_up(source, frozen).frozen
+    frozen, census, *_ = set_up(source, frozen)
     totals = host_totals(source, size_in_bytes(params))
     (sums,) = totals(_sums, lambda part: [(frozen, params, key if key is None else jax.random.fold_in(key, part))])
-    return source.compute(_finish, Static(with_m_step), frozen, params, sums)
+    return source.compute(_finish, Static(with_m_step), frozen, params, sums, np.asarray(census.weight) / source.n_rows)

@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.trees import choose, divide_or, inner, working_dtype
 
+# The gain per unit of weight that a fit may leave, by default.
+TOL = 1e-6
 # Steps that each gain this share of tol add up to less than tol, unless EM's rate is above 0.9999.
 _GAIN_SHARE = 1e-4
 # Newton's step may promise this share of tol. It knows only of the directions in which the run has lately moved.

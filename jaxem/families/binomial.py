@@ -15,6 +15,7 @@ from jaxem.families.evaluator import ByComponent
 from jaxem.families.family import Table
 from jaxem.families.priors import Beta, Dirichlet
 from jaxem.families.tallies import Cells, Tallies, check_counts, unless_counts
+from jaxem.kernels import draws
 from jaxem.kernels.xla.layout import entrywise
 from jaxem.precision import matmul
 
@@ -82,7 +83,7 @@ class Binomial(Tallies):
 
     def sample(self, params: BinomialParams, key: Array, labels: Int[Array, " rows"]) -> Int[Array, "rows dims"]:
         probabilities = params.probabilities[labels]
-        return jax.random.binomial(key, self._trials(probabilities), probabilities).astype(int)
+        return draws.binomial(key, self._trials(probabilities), probabilities).astype(int)
 
     def expected(self, params: BinomialParams, x: Table, resp: ByComponent) -> Table:
         return matmul(resp.T, params.probabilities) * self._trials(x)

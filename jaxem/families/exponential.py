@@ -52,6 +52,10 @@ class ExponentialFamily(Hooked):
     def from_moments(self, means: Float[Array, "components features"]) -> Params:
         """The parameters under which the features have these means."""
 
+    @property
+    def rules_out(self) -> bool:
+        return True
+
     def log_base(self, x: Table) -> Float[Array, " rows"]:
         """The terms of ln p(x) that hold no parameter."""
         return jnp.zeros(len(x), x.dtype)

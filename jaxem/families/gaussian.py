@@ -145,7 +145,7 @@ class Gaussian(BuiltIn):
     def start(self, x: Float[Array, "rows dims"], weights: Array, labels: Array, n_components: int) -> GaussianParams:
         """Each part's mean and covariance, the latter drawn towards the pooled variances where rows are few."""
         structure, dims, x = self.structure, x.shape[1], self.embed(x, weights)[0]
-        anchor = x[0]  # Measured from a row, a constant column's mean is exact.
+        anchor = x[jnp.argmax(weights)]  # Measured from a row, a constant column's mean is exact.
         rows, cost = Rows((x - anchor, labels), weights), 2 * (n_components + dims) * x.itemsize
 
         members = partial(one_hot, n_parts=n_components)

@@ -29,6 +29,11 @@ class Hooked(Family):
     def _name(self) -> str:
         return type(self).__name__
 
+    @property
+    def rules_out(self) -> bool:
+        """Whether its log density has a finite stand-in for −∞."""
+        return False
+
     def constrained(self, fixed: tuple[str, ...], prior: Any) -> "Hooked":
         """A copy whose M step holds the `fixed` fields, and includes the prior."""
         if fixed or prior is not None:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxem.kernels.linalg import diagonal, factor, with_diagonal
+from jaxem.kernels.linalg import diagonal, factor, sandwich, with_diagonal
 from jaxem.precision import matmul
 from jaxem.trees import divide_or
 
@@ -34,6 +34,12 @@ class Residuals(NamedTuple):
     def after(self, change: Coefficients) -> "Residuals":
         cross = self.cross - matmul(change, self.gram)
         return Residuals(self.gram, cross, self.squares - (change * (self.cross + cross)).sum(2))
+
+    def shifted(self, shift: Float[Array, "components others"]) -> "Residuals":
+        """With `shift` added to the other inputs, where the last is one."""
+        size = self.gram.shape[1]
+        move = jnp.eye(size) + jnp.pad(shift[..., None], ((0, 0), (0, 1), (size - 1, 0)))
+        return Residuals(sandwich(move, self.gram), matmul(self.cross, move.mT), self.squares)
 
     def rounding(self) -> Float[Array, "components outputs"]:
         """How much of the squares after a step can be rounding error."""

@@ -19,13 +19,11 @@ from jaxem.families.family import PerComponent, Responsibilities, Table
 from jaxem.families.mass import EMPTY_ROWS, root_chart, say
 from jaxem.families.priors import GammaPrior
 from jaxem.families.tallies import START_COUNT, check_counts, unless_counts
+from jaxem.kernels import draws
 from jaxem.kernels.special import deviance, log_factorial, safe_log, stirling_of_count
 from jaxem.kernels.xla.layout import entrywise, sum_rows
 from jaxem.precision import matmul
 from jaxem.trees import divide_or
-
-# JAX's sampler cancels in float32 beyond this rate, where a normal draw with the right skew errs by about 1 / rate.
-_LARGE_RATE = 1e4
 
 
 class PoissonParams(NamedTuple):
@@ -97,10 +95,7 @@ class Poisson(TwoForms):
         return jnp.sqrt(filled(x, weights)), False
 
     def sample(self, params: PoissonParams, key: Array, labels: Int[Array, " rows"]) -> Int[Array, "rows dims"]:
-        rates = params.rates[labels]
-        z = jax.random.normal(key, rates.shape, rates.dtype)
-        large = jnp.round(rates + jnp.sqrt(rates) * z + (z * z - 1) / 6).astype(int)
-        return jnp.where(rates > _LARGE_RATE, large, jax.random.poisson(key, jnp.minimum(rates, _LARGE_RATE)))
+        return draws.poisson(key, params.rates[labels]).astype(int)
 
     def expected(self, params: PoissonParams, x: Table, resp: ByComponent) -> Table:
         return matmul(resp.T, params.rates)

@@ -21,6 +21,9 @@ from jaxem.families.hooked import Hooked, hooked
 from jaxem.families.priors import Weak
 from jaxem.trees import divide_or
 
+# Two rows can share a value by chance.
+_FEWEST_ROWS = 2.5
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -55,6 +58,10 @@ class Product(Hooked):
                 f"columns must give each of the {len(self.families)} families some positions, and use each from 0 up "
                 f"exactly once, which {columns} does not."
             )
+
+    @property
+    def rules_out(self) -> bool:
+        return any(family.rules_out for family in self.families)
 
     def evaluator(self, params: tuple) -> Evaluator:
         evaluators = self._each("evaluator", params)
@@ -145,9 +152,12 @@ class Product(Hooked):
     def diagnose(self, params: tuple, mass: PerComponent, stats: tuple, n_rows: Array) -> Health:
         parts = self._each("diagnose", params, self._same(mass), stats, self._same(n_rows))
         floored, collapsed, empty, flat = (jnp.stack(values) for values in zip(*parts, strict=True))
+        widths, rows = np.array([len(group) for group in self.columns])[:, None], mass / mass.sum() * n_rows
         # A group whose columns are all constant is no fault of any component.
-        varies = flat < np.array([len(group) for group in self.columns])
-        return Health(floored.sum(0), (collapsed & varies[:, None]).any(0), empty.any(0), flat.sum())
+        varies, on_point = flat[:, None] < widths, collapsed & (floored + flat[:, None] == widths)
+        # As in a diagonal Gaussian, a component may sit on one value in some columns, if it has the rows for it.
+        excused = on_point & (varies & ~on_point).any(0) & (rows > _FEWEST_ROWS)
+        return Health(floored.sum(0), (collapsed & varies & ~excused).any(0), empty.any(0), flat.sum())
 
     def embed(self, x: Table, weights: Array) -> tuple[Table, bool]:
         """Each column of the data gets about the same say."""

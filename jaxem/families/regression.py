@@ -16,18 +16,22 @@ from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Health
 from jaxem.families import floor
 from jaxem.families.builtin import BuiltIn, check_positive
-from jaxem.families.columns import ColumnSums, column_means
+from jaxem.families.columns import ColumnSums
 from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.family import PerComponent, Responsibilities, Table
 from jaxem.families.least_squares import Residuals
 from jaxem.families.mass import health, say
 from jaxem.kernels.linalg import diagonal, factor, with_diagonal
-from jaxem.kernels.xla.layout import BY_COMPONENT, sum_rows
+from jaxem.kernels.xla.layout import BY_COMPONENT, materialise, sum_rows
 from jaxem.precision import matmul
-from jaxem.trees import divide_or, first_largest, is_traced, one_hot
+from jaxem.trees import ceil_div, divide_or, first_largest, is_traced, one_hot, take
 
-# Each component of a start gets this much of a row, spread over the whole sample, so that its line is defined.
+Centres = Float[Array, "components columns"]
+
+# A start's part with too few rows for a line gets this much of a row, spread over the whole sample.
 _SPREAD = 1e-3
+# This many rows show where each component's predictors lie.
+_LANDMARKS = 256
 # A predictor is redundant if those before it give it to within this many roundings.
 _ROUNDINGS = 16
 
@@ -41,7 +45,7 @@ class LinearRegressionParams(NamedTuple):
 
 
 class RegressionStats(NamedTuple):
-    """Those of the inputs (whiten (x − centre), 1); and the centre and that matrix, each times the mass."""
+    """Those of the inputs (whiten (x − centre), 1); and each component's centre and that matrix, times the mass."""
 
     residuals: Residuals
     centre: Float[Array, "components predictors"]
@@ -52,7 +56,7 @@ class _Columns(NamedTuple):
     """The data's means, with the response last; the predictors' Cholesky factor and its inverse; the least variance.
 
     In whitened predictors, even powers of one variable leave the normal equations accurate. Those that are not
-    `informative` hold only rounding noise, which must not be fitted.
+    `informative` hold only rounding noise, which must not be fitted. `landmarks` are a few rows, with their weights.
     """
 
     means: Array
@@ -60,6 +64,7 @@ class _Columns(NamedTuple):
     whiten: Array
     informative: Array
     least: Array
+    landmarks: tuple[Table, Array]
 
 
 @jax.tree_util.register_dataclass
@@ -84,26 +89,31 @@ class LinearRegression(BuiltIn):
         return x._replace(data=stack([x.data, y.data]), columns=(*(x.columns or (f"x{j}" for j in range(x.dims))), "y"))
 
     def evaluator(self, params: LinearRegressionParams) -> Evaluator:
-        (slopes, intercepts, variances), centre = params, self._centre(params)
+        return self._about(self._centres(params), params)
+
+    def _about(self, centres: Centres, params: LinearRegressionParams) -> Evaluator:
+        """Measures each component's columns from its own centre, since far from that its sums would cancel."""
+        slopes, intercepts, variances = params
         whiten = self._frame(params)[1] * (1 if self._columns is None else self._columns.informative[:, None])
-        level = intercepts - centre[-1] + (slopes * centre[:-1]).sum(1)
+        level = intercepts - centres[:, -1] + (slopes * centres[:, :-1]).sum(1)
 
         def evaluate(x: Table) -> Evaluated:
-            table = BY_COMPONENT.read(x - centre, x.dtype)
-            errors = table[-1] - level[:, None] - matmul(slopes, table[:-1])
+            offsets = BY_COMPONENT.read(x, x.dtype) - centres[..., None]
+            errors = offsets[:, -1] - level[:, None] - (slopes[..., None] * offsets[:, :-1]).sum(1)
 
             def statistics(resp: ByComponent) -> RegressionStats:
-                z, weighted = jnp.vstack([matmul(whiten, table[:-1]), jnp.ones(len(x), x.dtype)]), resp * errors
+                z = jnp.pad(matmul(whiten, offsets[:, :-1]), ((0, 0), (0, 1), (0, 0)), constant_values=1)
+                z, weighted = materialise(z), resp * errors
                 sums = (
-                    sum_rows("kin,jn->kij", resp[:, None] * z, z),
-                    sum_rows("kn,jn->kj", weighted, z)[:, None],
+                    sum_rows("kin,kjn->kij", resp[:, None] * z, z),
+                    (weighted[:, None] * z).sum(2)[:, None],
                     (weighted * errors).sum(1)[:, None],
                 )
-                return RegressionStats(Residuals(*sums), resp.sum(1)[:, None] * centre[:-1], resp.sum() * whiten)
+                return RegressionStats(Residuals(*sums), resp.sum(1)[:, None] * centres[:, :-1], resp.sum() * whiten)
 
             return -0.5 * (errors * errors / variances[:, None] + jnp.log(2 * math.pi * variances)[:, None]), statistics
 
-        return Evaluator(evaluate, slopes.nbytes + 4 * variances.nbytes)
+        return Evaluator(evaluate, 3 * centres.nbytes + 4 * variances.nbytes)
 
     def m_step(self, params: LinearRegressionParams, mass: PerComponent, stats: RegressionStats) -> Any:
         free = ["coefficients" not in self._fixed] * params.coefficients.shape[1] + ["intercepts" not in self._fixed]
@@ -117,21 +127,25 @@ class LinearRegression(BuiltIn):
         )
 
     def rebase(self, mass: PerComponent, stats: RegressionStats, old: Any, new: Any) -> RegressionStats:
-        return stats._replace(residuals=stats.residuals.after(self._change(old, new)[:, None]))
+        before, after = divide_or(stats.centre, mass[:, None], 0), self._centres(new)[:, :-1]
+        residuals = stats.residuals.after(self._change(old, new, before)[:, None])
+        shift = matmul(before - after, stats.whiten.T / mass.sum())
+        return RegressionStats(residuals.shifted(shift), mass[:, None] * after, stats.whiten)
 
     def init(self, x: Table, resp: Responsibilities) -> LinearRegressionParams:
-        mean, mass = column_means(x, resp.sum(1)), resp.sum(0)
-        params = LinearRegressionParams(0 * mass[:, None] * mean[:-1], mean[-1] + 0 * mass, 1 + 0 * mass)
-        rows = Rows((x, resp))
+        mass, rows, centres = resp.sum(0), Rows((x, resp)), self._mean_rows(x, resp.T)
 
         def improve(step: Array, params: LinearRegressionParams) -> LinearRegressionParams:
-            evaluate, cost, _ = self.evaluator(params)
+            evaluate, cost, _ = self._about(centres, params)
             return self.m_step(params, mass, rows.sum(lambda c, w: evaluate(c[0])[1](c[1].T * w), cost))
 
-        return jax.lax.fori_loop(0, 2, improve, params)
+        level = LinearRegressionParams(jnp.zeros_like(centres[:, :-1]), centres[:, -1], jnp.ones_like(mass))
+        return jax.lax.fori_loop(0, 2, improve, level)
 
     def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> LinearRegressionParams:
-        return self.init(x, (one_hot(labels, weights, n_components) + _SPREAD * weights / weights.sum()).T)
+        members = one_hot(labels, weights, n_components)
+        few = (members > 0).sum(1, keepdims=True) <= x.shape[1]
+        return self.init(x, (members + few * _SPREAD * weights / weights.sum()).T)
 
     def repartition(self, key: Array, x: Table, weights: Array, labels: Array, n_parts: int, index: Any) -> Array:
         """Lines can cross, which no k-means shows. So every other start gives rows to lines through a few of them.
@@ -140,25 +154,25 @@ class LinearRegression(BuiltIn):
         """
         draws = jnp.where(weights > 0, jax.random.uniform(key, (n_parts, len(x))), -1)
         picked = draws >= jax.lax.top_k(draws, min(x.shape[1], len(x)))[0][:, -1:]
-        slopes, intercepts, _ = self.init(x, (picked + _SPREAD * weights / weights.sum()).T)
+        slopes, intercepts, _ = self.init(x, picked.T.astype(x.dtype))
         errors = jnp.abs(x[:, -1] - intercepts[:, None] - matmul(slopes, x[:, :-1].T))
         near = errors <= jnp.nanquantile(jnp.where(weights > 0, errors, jnp.nan), 0.4 / n_parts, axis=1, keepdims=True)
         errors = jnp.where(index % 4 == 3, jnp.where(near, errors, jnp.inf).at[0].set(errors.max()), errors)
         return jnp.where(index % 2 == 1, first_largest(-errors), labels)
 
     def chart(self, params: LinearRegressionParams, weights: PerComponent) -> Chart:
-        centre, whiten = self._centre(params), self._frame(params)[1]
+        centres, whiten = self._centres(params)[:, :-1], self._frame(params)[1]
         scale, spread = jnp.sqrt(say(weights) / params.variances)[:, None], jnp.sqrt(0.5 * say(weights))
 
         def to_free(other: LinearRegressionParams) -> tuple[Array, Array]:
-            return scale * self._change(params, other), spread * jnp.log(other.variances / params.variances)
+            return scale * self._change(params, other, centres), spread * jnp.log(other.variances / params.variances)
 
         def from_free(free: tuple[Array, Array]) -> LinearRegressionParams:
             change, least = free[0] / scale, jnp.minimum(self._least(params), params.variances)
             slopes = matmul(change[:, :-1], whiten)
             return LinearRegressionParams(
                 params.coefficients + slopes,
-                params.intercepts + change[:, -1] - (slopes * centre[:-1]).sum(1),
+                params.intercepts + change[:, -1] - (slopes * centres).sum(1),
                 jnp.maximum(params.variances * jnp.exp(free[1] / spread), least),
             )
 
@@ -186,7 +200,9 @@ class LinearRegression(BuiltIn):
         sizes = jnp.hypot(means[:-1], jnp.sqrt(covariance.diagonal()[:-1]))
         rounding = _ROUNDINGS * jnp.finfo(own.dtype).eps * jnp.linalg.norm(whiten * sizes, axis=1)
         redundant = suspect & (_unexplained(sample, centre) * whiten.diagonal() < rounding)
-        return replace(self, _columns=_Columns(means, root, whiten, ~redundant, least))
+        landmarks = jax.lax.stop_gradient(sample.reader(len(sample))(0))
+        landmarks = take(landmarks, slice(None, None, ceil_div(len(sample), _LANDMARKS)))
+        return replace(self, _columns=_Columns(means, root, whiten, ~redundant, least, landmarks))
 
     def sample(self, params: LinearRegressionParams, key: Array, labels: Array) -> Any:
         raise NotImplementedError("LinearRegression has no model of the predictors, so it cannot draw rows.")
@@ -212,25 +228,31 @@ class LinearRegression(BuiltIn):
         if not is_traced(dataset):
             check_spread(dataset)
 
-    def _centre(self, params: LinearRegressionParams) -> Array:
-        """Where the columns are measured from. A fixed intercept is the level at zero, so that must stay the origin."""
-        if self._columns is None or "intercepts" in self._fixed:
-            return jnp.zeros(self.dims(params), params.variances.dtype)
-        return self._columns.means
+    def _centres(self, params: LinearRegressionParams) -> Centres:
+        """The mean of the landmarks that each component explains. Any centre would do, but for rounding."""
+        params, shape = jax.lax.stop_gradient(params), (len(params.variances), self.dims(params))
+        if self._columns is None:
+            return jnp.zeros(shape, params.variances.dtype)
+        x, weights = self._columns.landmarks
+        x = x.astype(params.variances.dtype)
+        logits = self._about(jnp.broadcast_to(self._columns.means, shape), params).evaluate(x)[0]
+        return self._mean_rows(x, jnp.nan_to_num(jax.nn.softmax(logits, axis=0)) * weights)
+
+    def _mean_rows(self, x: Table, resp: ByComponent) -> Centres:
+        """A fixed intercept is the level at zero, so that must stay the origin."""
+        means = x[0] if self._columns is None else self._columns.means
+        centres = means + divide_or(matmul(resp, x - means), resp.sum(1, keepdims=True), 0)
+        return jax.lax.stop_gradient(centres) * ("intercepts" not in self._fixed)
 
     def _frame(self, params: LinearRegressionParams) -> tuple[Array, Array]:
         identity = jnp.eye(self.dims(params) - 1, dtype=params.variances.dtype)
         return (identity, identity) if self._columns is None else (self._columns.root, self._columns.whiten)
 
-    def _change(self, old: LinearRegressionParams, new: LinearRegressionParams) -> Array:
-        """In the slopes of the whitened predictors, then in the level at the centre."""
+    def _change(self, old: LinearRegressionParams, new: LinearRegressionParams, centres: Array) -> Array:
+        """In the slopes of the whitened predictors, then in the level at these centres."""
         slopes = new.coefficients - old.coefficients
-        return jnp.column_stack(
-            [
-                matmul(slopes, self._frame(old)[0]),
-                new.intercepts - old.intercepts + (slopes * self._centre(old)[:-1]).sum(1),
-            ]
-        )
+        levels = new.intercepts - old.intercepts + (slopes * centres).sum(1)
+        return jnp.column_stack([matmul(slopes, self._frame(old)[0]), levels])
 
     def _least(self, params: LinearRegressionParams) -> Array:
         """The floor, or the rounding of an intercept if that is more."""

@@ -26,6 +26,8 @@ from jaxem.trees import divide_or
 # On Gaussian data ν would grow for ever. At this limit the loss is about (D / 1000)² per row.
 _DF_RANGE = 0.1, 1000.0
 _START_DF = 10.0
+# A column's tails have this share of the rows each. Up to so many times its span beyond them may lie a small cluster.
+_TAIL, _REACH = 0.01, 10
 
 
 class StudentTParams(NamedTuple):
@@ -108,8 +110,11 @@ class StudentT(BuiltIn):
         return stats._replace(moments=self._normal.rebase(stats.precision, stats.moments, old.normal, new.normal))
 
     def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> StudentTParams:
+        """Gross outliers add a bounded spread, or their part would be so wide that it lost all its other rows."""
         df = jnp.full(n_components, _START_DF if self.df is None else self.df, x.dtype)
-        return StudentTParams(*self._normal.start(x, weights, labels, n_components), df)
+        low, high = _tails(x, weights)
+        beyond = jnp.square(divide_or(x - jnp.clip(x, low, high), _REACH * (high - low), 0)).sum(1)
+        return StudentTParams(*self._normal.start(x, weights / (1 + beyond), labels, n_components), df)
 
     def admit(self, params: StudentTParams, weights: PerComponent) -> StudentTParams:
         return StudentTParams(*self._normal.admit(params.normal, weights), self._df(params))
@@ -138,7 +143,7 @@ class StudentT(BuiltIn):
 
     def embed(self, x: Table, weights: Array) -> tuple[Table, bool]:
         """With the tails cut off, or k-means would spend its centres on outliers."""
-        return jnp.clip(x, *jnp.quantile(x, jnp.array([0.01, 0.99]), axis=0)), True
+        return jnp.clip(x, *_tails(x, weights)), True
 
     def sample(self, params: StudentTParams, key: Array, labels: Int[Array, " rows"]) -> Table:
         (normal_key, scale_key), half = jax.random.split(key), self._df(params)[labels] / 2
@@ -178,3 +183,10 @@ class StudentT(BuiltIn):
             return stats.moments
         shift = divide_or(first, stats.precision[:, None], 0)
         return GaussianStats(mass[:, None] * shift, second + outer(mass[:, None] * shift - first, shift, second))
+
+
+def _tails(x: Table, weights: Array) -> tuple[Array, Array]:
+    """Where the tails of each column begin. Each has at least one row, however few there are."""
+    ordered, count = jnp.sort(jnp.where(weights[:, None] > 0, x, jnp.inf), axis=0, stable=False), (weights > 0).sum()
+    cut = jnp.minimum(jnp.ceil(_TAIL * count).astype(int), (count - 1) // 4)
+    return ordered[cut], ordered[count - 1 - cut]

@@ -27,8 +27,9 @@ def impossible(dtype: jnp.dtype) -> float:
     return float(jnp.finfo(dtype).max) ** 0.5
 
 
-def infinite_if_impossible(log_prob: Array) -> Array:
-    return jnp.where(log_prob < -impossible(log_prob.dtype) / 2, -jnp.inf, log_prob)
+def infinite_if_impossible(log_prob: Array, weight: Array | float = 1.0) -> Array:
+    """For a row, or a sum over rows of at least this weight."""
+    return jnp.where(log_prob / weight < -impossible(log_prob.dtype) / 2, -jnp.inf, log_prob)
 
 
 def safe_log(values: Array) -> Array:

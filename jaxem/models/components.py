@@ -72,6 +72,10 @@ class Components(ABC):
     def init_rows(self) -> int:
         return max(INIT_ROWS, _ROWS_PER_COMPONENT * self.size)
 
+    @property
+    def rules_out(self) -> bool:
+        return self._family.rules_out
+
     def hold(self, params: Any, source: Any) -> Any:
         """`params`, with the fixed fields of `source`."""
         params = held(params, source, set(self.fixed) & set(self._own_fields))

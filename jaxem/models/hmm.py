@@ -136,7 +136,8 @@ class HMM(Components):
     def m_step(self, params: HMMParams, stats: HMMStats) -> HMMParams:
         """A state that is never left keeps its transitions."""
         counts = jnp.vstack([stats.firsts, stats.pairs])
-        counts = counts if self._chain_prior is None else counts + self._chain_prior.extra_mass()
+        if self._chain_prior is not None:
+            counts += jnp.where(_chain(params) > 0, self._chain_prior.extra_mass(), 0)
         counts = jnp.where(without_traces(counts.sum(1))[:, None] > 0, counts, 0).at[0].set(counts[0])
         chain = divide_or(counts, counts.sum(1, keepdims=True), _chain(params))
         components = self._step_components(params.components, without_traces(stats.mass), stats.components)
@@ -193,7 +194,9 @@ class HMM(Components):
         return Chain(params.initial, params.transition, log_emissions, rows.data.first, rows.differentiated)
 
     def log_prior(self, params: HMMParams) -> Array | float:
-        on_chain = 0.0 if self._chain_prior is None else self._chain_prior.log_prob(_chain(params))
+        prior, chain = self._chain_prior, _chain(params)
+        # Where the prior adds to a count, only a zero in the start gives a zero, and it is no part of the model.
+        on_chain = 0.0 if prior is None else prior.log_prob(chain, (chain != 0) | (prior.extra_mass() == 0))
         return on_chain + self._family.log_prior(params.components)
 
     @property

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxem.compilation import Program
-from jaxem.data.dataset import Dataset, Labelled, table_of
+from jaxem.data.dataset import Dataset, Labelled, is_seen, table_of
 from jaxem.data.rows import Rows
 from jaxem.engine.inputs import as_rows, check_count, read
 from jaxem.engine.model import Chart, Params, Stats, freeze, thaw
@@ -209,7 +209,7 @@ class Mixture(Components, FiniteLatent):
 
     def complete_log_likelihood(self, params: MixtureParams, rows: Rows) -> Array:
         def total(chunk: Any, weights: Array) -> Array:
-            return (weights * self.scores(params, Rows(chunk), lambda logits: logits.max(0))).sum()
+            return (weights * is_seen(chunk) * self.scores(params, Rows(chunk), lambda logits: logits.max(0))).sum()
 
         return rows.sum(total, 16 * self.n_components)
 

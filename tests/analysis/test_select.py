@@ -92,3 +92,14 @@ def test_a_held_out_level_that_no_fit_has_seen_decides_nothing():
     models = [jaxem.Mixture(jaxem.Categorical(3), k) for k in (1, 2)]
     with pytest.raises(ValueError, match="rules out some held-out row"):
         jaxem.select(models, [0, 1, 1, 0], key=KEY, criterion="heldout", validation=[0, 2])
+
+
+@slow
+@pytest.mark.parametrize("criterion", ["bic", "icl"])
+def test_rows_with_no_values_change_no_score(criterion):
+    models, data = [mixture("diag", k, missing=True) for k in (1, 2)], np.r_[X, np.full((3000, 2), np.nan)]
+    every, seen = (
+        [row.score for row in jaxem.select(models, data, key=KEY, criterion=criterion, sample_weight=weights).table]
+        for weights in (np.ones(4000), 1.0 * (np.arange(4000) < 1000))
+    )
+    np.testing.assert_allclose(every, seen, atol=0.05)

@@ -168,3 +168,12 @@ def test_batches_of_fits_refuse_what_they_cannot_do(option):
     ):
         with pytest.raises(TypeError, match=f"takes no {next(iter(option))}"):
             call()
+
+
+@slow
+def test_the_bootstrap_of_a_histogram_of_billions():
+    x, shares = np.arange(6.0), np.array([0.1, 0.2, 0.3, 0.2, 0.1, 0.1])
+    params = jaxem.MixtureParams([1.0], jaxem.PoissonParams([[shares @ x]]))
+    resampled = jaxem.bootstrap(jaxem.Mixture(jaxem.Poisson(), 1), params, x, 3e10 * shares, key=KEY, n_resamples=1000)
+    scores = (np.asarray(resampled.params.components.rates, float) - 2.3) / np.sqrt(shares @ (x - 2.3) ** 2 / 3e10)
+    assert resampled.converged.all() and abs(scores.mean()) < 0.1 and abs(scores.std() - 1) < 0.07

@@ -145,3 +145,20 @@ def test_timestamps_fit_in_float64(float64):
     params = ordered(jaxem.fit(mixture(k=2), seconds, key=KEY).params)
     np.testing.assert_allclose(params.components.means.ravel() - 1.7e9, [0, 60], atol=0.5)
     np.testing.assert_allclose(params.components.covariances.ravel(), 25, rtol=0.1)
+
+
+def test_timestamps_are_refused_on_a_device_too():
+    seconds = jnp.asarray(1_700_000_000 + np.random.default_rng(0).integers(600, size=200), jnp.int32)
+    with pytest.raises(ValueError, match="rounds column 0"):
+        jaxem.fit(MODEL, seconds, key=KEY)
+
+
+def test_a_prior_can_hold_a_series(tmp_path):
+    frame, start = pd.DataFrame(X, columns=NAMES), start_near(8 * CENTRES + 128)
+    series, array = (
+        jaxem.Mixture(jaxem.Gaussian(), 3, prior=jaxem.Prior(components=jaxem.NormalInverseWishart(mean, 50.0)))
+        for mean in (frame.mean(), frame.mean().to_numpy())
+    )
+    assert_same_bits(jaxem.em_step(series, start, frame), jaxem.em_step(array, start, frame))
+    jaxem.save(tmp_path / "model.npz", series, start)
+    assert_same_bits(jaxem.load(tmp_path / "model.npz")[0], array)

@@ -63,3 +63,20 @@ def test_the_gap_between_two_rows_is_not_taken_for_a_grid():
     x, em = np.random.default_rng(0).normal(np.tile([0, 100], 250)), jaxem.OnlineEM(mixture("diag", 2))
     state = em.update(em.init(start_near(np.array([[0.0], [100]]), "diag"), x[:2]), x)
     assert_close(state.params.components.covariances[:, 0], x.reshape(-1, 2).var(0), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_few_labels_at_the_end_number_the_components():
+    for order in (np.array([0, 1, 2]), np.array([2, 0, 1])):
+        labels = np.where(np.arange(len(X)) >= len(X) - 60, order[LABELS], -1)
+        state = jaxem.fit_online(MODEL, jaxem.Labelled(X, labels), key=KEY, batch_size=1024)
+        np.testing.assert_allclose(state.params.components.means[order], CENTRES, atol=0.1)
+
+
+@pytest.mark.slow
+def test_leading_rows_without_weight_are_passed_over():
+    weights, options = 1.0 * (np.arange(len(X)) >= 20_000), {"key": KEY, "batch_size": 1024}
+    state = jaxem.fit_online(MODEL, np.where(weights[:, None], X, np.nan), sample_weight=weights, **options)
+    np.testing.assert_allclose(np.sort(state.params.components.means, 0), np.sort(CENTRES, 0), atol=0.1)
+    with pytest.raises(ValueError, match="all zero"):
+        jaxem.fit_online(MODEL, X, sample_weight=0 * weights, **options)

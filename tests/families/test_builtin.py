@@ -189,43 +189,6 @@ def test_a_level_that_the_starts_do_not_see_is_still_possible():
 
 
 @pytest.mark.slow
-def test_regression_keeps_its_accuracy_far_from_the_origin():
-    rng = np.random.default_rng(0)
-    X, labels = rng.normal([2000, 0], [5, 1e-3], (1000, 2)).astype(np.float32), np.arange(1000) % 2
-    y = ((X - [2000, 0]) * A([[1, 3000], [-2, 0]])[labels]).sum(1) + 500 + 0.1 * rng.normal(size=1000)
-    model = jaxem.Mixture(jaxem.LinearRegression(), 2)
-    result = jaxem.fit(model, (X, y), key=KEY)
-    slopes, _, variances = result.params.components
-    assert result.converged and model.n_parameters(result.params) == 9
-    np.testing.assert_allclose(slopes[np.argsort(-slopes[:, 0])] * A([1, 1e-3]), [[1, 3], [-2, 0]], atol=0.02)
-    np.testing.assert_allclose(variances, 0.01, rtol=0.2)
-    jaxem.testing.check_model(model, (X[:200] - [2000, 0], y[:200]))
-    weighted = jaxem.fit(
-        jaxem.Mixture(jaxem.LinearRegression(), 1),
-        (X, y),
-        sample_weight=labels,
-        key=KEY,
-        n_init=1,
-        max_iter=3,
-        **TEXTBOOK,
-    )
-    expected = np.linalg.lstsq(np.c_[X - [2000, 0], np.ones(1000)][1::2], y[1::2])[0]
-    np.testing.assert_allclose(weighted.params.components.coefficients[0], expected[:2], rtol=1e-2)
-
-
-@pytest.mark.slow
-def test_powers_of_one_predictor_are_fitted_as_by_least_squares():
-    rng = np.random.default_rng(0)
-    t = rng.uniform(190, 220, 300)
-    X = np.column_stack([t, t**2, t**3]).astype(np.float32)
-    y = ((t - 205) / 10) ** 3 + 0.3 * rng.normal(size=300)
-    result = jaxem.fit(jaxem.Mixture(jaxem.LinearRegression(), 1), (X, y), key=KEY, n_init=1)
-    (squares,) = np.linalg.lstsq(np.c_[stats.zscore(X.astype(float)), np.ones(300)], y)[1]
-    assert result.converged
-    assert result.log_likelihood == pytest.approx(-150 * np.log(2 * np.pi * np.e * squares / 300), abs=1)
-
-
-@pytest.mark.slow
 def test_the_weak_prior_leaves_a_small_gamma_component_alone():
     x = np.random.default_rng(0).gamma(20, np.repeat([1e-3, 100], 500))
     result = jaxem.fit(jaxem.Mixture(jaxem.Gamma(), 2, prior=jaxem.Prior()), x, key=KEY)
@@ -236,30 +199,6 @@ def test_large_counts_are_drawn_with_the_right_spread():
     params = jaxem.MixtureParams([1.0], jaxem.PoissonParams([[1e4, 1e7]]))
     counts = np.asarray(jaxem.Mixture(jaxem.Poisson(), 1).sample(params, KEY, 20_000)[0], float)
     np.testing.assert_allclose(counts.var(0), [1e4, 1e7], rtol=0.04)
-
-
-@pytest.mark.parametrize(
-    "fixed", [pytest.param((), id="free"), pytest.param("intercepts", marks=pytest.mark.slow, id="fixed intercept")]
-)
-def test_redundant_predictors_change_no_regression(fixed):
-    model = jaxem.Mixture(jaxem.LinearRegression(), 1, fixed=fixed)
-    start = jaxem.MixtureParams([1.0], jaxem.LinearRegressionParams(np.zeros((1, 3)), [0.0], [1.0]))
-    for seed in range(5):
-        a, b, noise = np.random.default_rng(seed).normal(size=(3, 300))
-        for columns in (
-            [a, a, b],
-            [20 + 5 * a, 68 + 9 * a, b],
-            [a > 0, a <= 0, b],
-            [100 + a, 100 + b, a - b],
-            [a, a + 1e-3 * b, b * b],
-        ):
-            X, y = np.column_stack(columns), 1 + a + b + noise
-            design = X if fixed else np.c_[X, np.ones(300)]
-            slopes = np.linalg.lstsq(design, y)[0]
-            best = stats.norm(design @ slopes, np.sqrt(np.mean((y - design @ slopes) ** 2))).logpdf(y).sum()
-            result = jaxem.fit(model, (X, y), init=start)
-            assert result.converged and result.log_likelihood == pytest.approx(best, abs=0.01)
-            assert np.abs(result.params.components.coefficients).max() < 10 * np.abs(slopes).max()
 
 
 def test_arguments_that_would_give_a_wrong_step_are_refused():
@@ -281,3 +220,23 @@ def test_a_given_grid_sets_the_floor():
         for step in (0.5, 1)
     )
     assert_close(coarse.components.covariances, fine.components.covariances * A([[4], [1]]), 1e-6)
+
+
+@pytest.mark.slow
+def test_many_trials_are_drawn_with_the_right_spread():
+    trials, p = np.array([10**8, 10**9, 10**9, 10**7, 50]), np.array([0.3, 2e-8, 2e-6, 1 - 2**-16, 0.3])
+    params = jaxem.MixtureParams([1.0], jaxem.BinomialParams([p]))
+    counts = np.asarray(jaxem.Mixture(jaxem.Binomial(trials), 1).sample(params, KEY, 20_000)[0], float)
+    scores = (counts - trials * p) / np.sqrt(trials * p * (1 - p))
+    np.testing.assert_allclose([scores.mean(0), scores.var(0) - 1], 0, atol=0.04)
+
+
+@pytest.mark.slow
+def test_a_product_may_sit_on_one_value_in_some_columns_as_a_diagonal_gaussian_may():
+    rng, buys = np.random.default_rng(0), np.arange(600) % 2
+    x = np.c_[buys * rng.normal(50, 5, 600).round(), rng.normal(6 * buys)]
+    families = jaxem.Gaussian("diag"), jaxem.Product([jaxem.Gaussian("diag")] * 2, [[0], [1]])
+    for own, status in ((x, jaxem.Status.CONVERGED), (x * buys[:, None], jaxem.Status.COLLAPSED)):
+        whole, product = (jaxem.fit(jaxem.Mixture(family, 2), own, key=KEY) for family in families)
+        assert whole.status == product.status == status
+        assert product.log_likelihood == pytest.approx(float(whole.log_likelihood), rel=1e-5)

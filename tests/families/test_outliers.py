@@ -32,3 +32,12 @@ def test_light_rows_count_as_rows():
     x[-1] = 1e4
     start = start._replace(components=start.components._replace(means=[[0.0], [1e4]]))
     assert jaxem.fit(mixture(k=2), x, init=start, sample_weight=weights).status == Status.COLLAPSED
+
+
+@pytest.mark.slow
+def test_a_gross_outlier_hardly_moves_a_student_fit():
+    x = np.random.default_rng(0).normal(np.repeat([0.0, 6.0], 250))
+    for x[0] in (1e4, 999_999, 1e9):
+        result = jaxem.fit(jaxem.Mixture(jaxem.StudentT("diag"), 2), x, key=KEY)
+        assert result.converged
+        np.testing.assert_allclose(np.sort(result.params.components.means[:, 0]), [0, 6], atol=0.2)

@@ -121,3 +121,14 @@ def test_one_label_for_each_component_numbers_a_large_data_set():
     model = mixture("diag", 5)
     result = jaxem.fit(model, jaxem.Labelled(table, labels), key=KEY, n_init=1)
     assert np.mean(model.predict(result.params, table) == truth) > 0.99
+
+
+def test_a_row_that_the_parameters_rule_out_fails_the_fit_unless_they_can_change():
+    start, x = jaxem.MixtureParams([0.5, 0.5], jaxem.PoissonParams([[0.0], [0.0]])), [0, 1, 2, 5]
+    free, fixed = (jaxem.Mixture(jaxem.Poisson(), 2, fixed=fields) for fields in ((), "rates"))
+    for weights in (np.full(4, 1e-6), np.full(4, 1e19)):
+        failed, recovered = (jaxem.fit(model, x, init=start, sample_weight=weights) for model in (fixed, free))
+        assert failed.status == failed.restarts.status[0] == jaxem.Status.NON_FINITE and "rule out" in failed.message
+        assert failed.log_likelihood == failed.lower_bound == jaxem.e_step(free, start, x, weights)[1] == -np.inf
+        assert recovered.converged and recovered.history[0] == -np.inf
+        assert recovered.log_likelihood == pytest.approx(weights @ stats.poisson(2).logpmf(x), rel=1e-5)

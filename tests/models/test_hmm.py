@@ -162,3 +162,16 @@ def test_restarts_that_would_not_fit_side_by_side_run_in_turn(monkeypatch):
     in_turn, found = memory_and_bounds()
     assert in_turn < together / 4
     assert_close(found, expected, 1e-5)
+
+
+@pytest.mark.slow
+def test_a_prior_leaves_the_zeros_of_a_structured_chain():
+    """The states are plain to see, so each probability is its count plus one over the total."""
+    x = np.repeat([0.0, 100.0], 24) + np.random.default_rng(0).normal(size=48)
+    start = jaxem.HMMParams([1, 0], [[0.5, 0.5], [0, 1]], jaxem.GaussianParams([[0.0], [100.0]], [[1.0], [1.0]]))
+    result = jaxem.fit(
+        jaxem.HMM(jaxem.Gaussian("diag"), 2, prior=jaxem.Prior(jaxem.Dirichlet(2.0), None)), x, init=start
+    )
+    assert result.converged and result.params.initial.tolist() == [1, 0]
+    np.testing.assert_allclose(result.params.transition, [[24 / 26, 2 / 26], [0, 1]], rtol=1e-5)
+    assert result.lower_bound - result.log_likelihood == pytest.approx(np.log(6 * 24 / 26 * 2 / 26), abs=1e-4)
