@@ -24,14 +24,14 @@ from jaxem.families.mass import health, say
 from jaxem.kernels.linalg import diagonal, factor, with_diagonal
 from jaxem.kernels.xla.layout import BY_COMPONENT, materialise, sum_rows
 from jaxem.precision import matmul
-from jaxem.trees import ceil_div, divide_or, first_largest, is_traced, one_hot, take
+from jaxem.trees import divide_or, first_largest, is_traced, one_hot, take
 
 Centres = Float[Array, "components columns"]
 
 # A start's part with too few rows for a line gets this much of a row, spread over the whole sample.
 _SPREAD = 1e-3
 # This many rows show where each component's predictors lie.
-_LANDMARKS = 256
+_LANDMARKS = 2048
 # A predictor is redundant if those before it give it to within this many roundings.
 _ROUNDINGS = 16
 
@@ -200,8 +200,9 @@ class LinearRegression(BuiltIn):
         sizes = jnp.hypot(means[:-1], jnp.sqrt(covariance.diagonal()[:-1]))
         rounding = _ROUNDINGS * jnp.finfo(own.dtype).eps * jnp.linalg.norm(whiten * sizes, axis=1)
         redundant = suspect & (_unexplained(sample, centre) * whiten.diagonal() < rounding)
-        landmarks = jax.lax.stop_gradient(sample.reader(len(sample))(0))
-        landmarks = take(landmarks, slice(None, None, ceil_div(len(sample), _LANDMARKS)))
+        # Unlike a stride, a shuffle cannot fall in step with groups that take turns.
+        picks = np.sort(np.random.default_rng(0).permutation(len(sample))[:_LANDMARKS])
+        landmarks = jax.lax.stop_gradient(take(sample.reader(len(sample))(0), picks))
         return replace(self, _columns=_Columns(means, root, whiten, ~redundant, least, landmarks))
 
     def sample(self, params: LinearRegressionParams, key: Array, labels: Array) -> Any:

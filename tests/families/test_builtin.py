@@ -9,7 +9,7 @@ from scipy import optimize, special, stats
 
 import jaxem
 from tests.families.cases import CASES, WITH_GAPS, A
-from tests.support import KEY, TEXTBOOK, assert_close, assert_same_bits, stream_of
+from tests.support import KEY, assert_close, assert_same_bits, stream_of
 
 QUICK = ("poisson, large", "categorical", "gamma, narrow", "directions, 768", "missing, full", "product")
 EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]

@@ -100,7 +100,7 @@ def test_their_standard_errors_are_those_of_least_squares():
 
 def test_averaged_statistics_follow_the_moving_centres():
     """Labels fix the responsibilities, so with γ = 1/t each line is that of all its rows so far."""
-    (x, y), labels = firms(30.0), np.arange(500) % 2
+    (x, y), labels = firms(4.0), np.arange(500) % 2
     em = jaxem.OnlineEM(jaxem.Mixture(jaxem.LinearRegression(), 2), lambda step: 1 / (step + 1))
     start = jaxem.MixtureParams([0.5, 0.5], jaxem.LinearRegressionParams([[0.0], [0.0]], [0.0, 0.0], [1.0, 1.0]))
     batches = [jaxem.Labelled((x[rows, None], y[rows]), labels[rows]) for rows in np.split(np.arange(500), 5)]

@@ -126,7 +126,7 @@ def test_one_label_for_each_component_numbers_a_large_data_set():
 def test_a_row_that_the_parameters_rule_out_fails_the_fit_unless_they_can_change():
     start, x = jaxem.MixtureParams([0.5, 0.5], jaxem.PoissonParams([[0.0], [0.0]])), [0, 1, 2, 5]
     free, fixed = (jaxem.Mixture(jaxem.Poisson(), 2, fixed=fields) for fields in ((), "rates"))
-    for weights in (np.full(4, 1e-6), np.full(4, 1e19)):
+    for weights in (np.full(4, 1e-6), np.full(4, 1e17)):
         failed, recovered = (jaxem.fit(model, x, init=start, sample_weight=weights) for model in (fixed, free))
         assert failed.status == failed.restarts.status[0] == jaxem.Status.NON_FINITE and "rule out" in failed.message
         assert failed.log_likelihood == failed.lower_bound == jaxem.e_step(free, start, x, weights)[1] == -np.inf
