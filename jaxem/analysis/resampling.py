@@ -14,6 +14,7 @@ from jaxem import threads
 from jaxem.compilation import Program
 from jaxem.data.census import weight_scale
 from jaxem.data.dataset import Dataset, Sequences
+from jaxem.data.memory import check_fits
 from jaxem.data.rows import Rows
 from jaxem.engine.fit import fit
 from jaxem.engine.inputs import accept_params, check_count, check_key
@@ -26,12 +27,14 @@ from jaxem.models.components import Components
 from jaxem.models.mixture import Mixture, MixtureParams
 from jaxem.models.starts import best_pairs
 from jaxem.precision import exact_products, matmul
-from jaxem.trees import ceil_div, take
+from jaxem.trees import ceil_div, size_in_bytes, take
 
 # A compiled call takes this many rows over all its resamples, and at most this many resamples.
 _BLOCK_ROWS, _BLOCK_FITS = 1 << 20, 64
 # Labels are matched on at most this many rows.
 _MATCHED_ROWS = 2048
+# A test holds the real rows, the drawn ones and their noise.
+_COPIES = 3
 
 
 def bootstrap(
@@ -173,6 +176,8 @@ def _repeated(dataset: Dataset) -> Dataset:
     weights = np.asarray(dataset.weights)
     if (weights % 1).any():
         raise ValueError("The test draws as many rows as there are, so sample_weight must be whole numbers.")
+    total, row_bytes = weights.sum(dtype=float), size_in_bytes(dataset.data) // dataset.n_rows
+    check_fits(int(total) * (_COPIES * row_bytes + 8), f"Drawing {total:,.0f} rows", "Compare the models with select.")
     counts = weights.astype(int)
     rows = np.repeat(np.arange(len(counts)), counts)
     if isinstance(dataset.data, Sequences):  # Each copy of a sequence must lie in one piece.

@@ -177,3 +177,8 @@ def test_the_bootstrap_of_a_histogram_of_billions():
     resampled = jaxem.bootstrap(jaxem.Mixture(jaxem.Poisson(), 1), params, x, 3e10 * shares, key=KEY, n_resamples=1000)
     scores = (np.asarray(resampled.params.components.rates, float) - 2.3) / np.sqrt(shares @ (x - 2.3) ** 2 / 3e10)
     assert resampled.converged.all() and abs(scores.mean()) < 0.1 and abs(scores.std() - 1) < 0.07
+
+
+def test_a_test_that_would_draw_too_many_rows_is_refused():
+    with pytest.raises(ValueError, match="GB of memory"):
+        jaxem.likelihood_ratio_test(MODEL, mixture("diag", 3), draw(0), np.full(500, 2.0**36), key=KEY)
