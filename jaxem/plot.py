@@ -35,9 +35,9 @@ def bound(result: FitResult, *, ax: Any = None) -> Any:
     passes = np.arange(1, histories.shape[1] + 1)
     others = ax.plot(passes, histories.T, color="0.7", linewidth=0.8)
     (best,) = ax.plot(passes, np.asarray(result.history)[: len(passes)], color="C0", linewidth=2)
-    ends, early = np.asarray(result.restarts.lower_bound), np.asarray(result.history)[:3]
-    if np.isfinite(seen := np.concatenate([ends, early])).any() and (span := np.nanmax(seen) - np.nanmin(seen)) > 0:
-        ax.set_ylim(np.nanmin(seen) - 0.3 * span, np.nanmax(seen) + 0.08 * span)
+    seen = np.concatenate([result.restarts.lower_bound, np.asarray(result.history)[:3]])
+    if len(seen := seen[np.isfinite(seen)]) and (span := np.ptp(seen)) > 0:
+        ax.set_ylim(seen.min() - 0.3 * span, seen.max() + 0.08 * span)
     ax.legend(
         [best, *others[: len(others) > 1]], ["winner", "other restarts"][: 1 + (len(others) > 1)], loc="lower right"
     )
@@ -79,9 +79,10 @@ def density(model: Any, params: Any, data: Any, *, column: Any = 0, sample_weigh
     model, params = _as_mixture(model, params)
     rows, ax = _thinned(model, data, _COUNTED, sample_weight), _axes(ax)
     position = _position(rows, column)
-    x = _table(rows)[:, position]
-    x, weights = x[~np.isnan(x)], np.asarray(rows.weighted().weights)[~np.isnan(x)]
-    low, high = np.quantile(x, [0, 1] if len(x) < 5000 else [2e-4, 1 - 2e-4])
+    x, weights = _table(rows)[:, position].astype(float), np.asarray(rows.weighted().weights)
+    shown = ~np.isnan(x) & (weights > 0)
+    x, weights = x[shown], weights[shown]
+    low, high = np.quantile(x, [0, 1] if len(x) < 5000 else [2e-4, 1 - 2e-4], method="nearest")
     if counts := isinstance(_family_of(model.family, position), Poisson | Tallies):
         step = (high - low) // 100 + 1
         grid, bins = np.arange(low, high + 1, step), np.arange(low - 0.5, high + step, step)

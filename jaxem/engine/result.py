@@ -136,6 +136,7 @@ def _explain(status: Status, health: Health | None) -> str:
         if health.flat:
             notes.append(
                 f"The model finds no spread in {health.flat} direction{'s' * int(health.flat > 1)}, where the variance "
-                "floor applies. Look for constant or collinear columns, far outliers, or a column that factors explain."
+                "floor applies. Look for constant or collinear columns, far outliers, or a column that factors "
+                "explain. In float64 the floor is far lower."
             )
     return " ".join(notes)

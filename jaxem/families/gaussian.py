@@ -133,7 +133,7 @@ class Gaussian(BuiltIn):
         offsets = incomplete.Incomplete(self.form(params), x).offsets
         return ((params.means[..., None] + offsets) * resp[:, None]).sum(0).T
 
-    def embed(self, x: Table, weights: Array) -> tuple[Table, bool]:
+    def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
         return filled(x, weights) if self.missing else x, True
 
     def admit(self, params: GaussianParams, weights: PerComponent) -> GaussianParams:

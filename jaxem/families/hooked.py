@@ -72,8 +72,8 @@ class Hooked(Family):
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "Hooked":
         return self
 
-    def embed(self, x: Table, weights: Array) -> tuple[Table, bool]:
-        """Coordinates for k-means, and whether each needs its own scale."""
+    def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
+        """Coordinates for the k-means of restart `index`, and whether each needs its own scale."""
         return x, True
 
     def repartition(self, key: Array, x: Table, weights: Array, labels: Array, n_parts: int, index: Any) -> Array:

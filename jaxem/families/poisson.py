@@ -23,7 +23,7 @@ from jaxem.kernels import draws
 from jaxem.kernels.special import deviance, log_factorial, safe_log, stirling_of_count
 from jaxem.kernels.xla.layout import entrywise, sum_rows
 from jaxem.precision import matmul
-from jaxem.trees import divide_or
+from jaxem.trees import divide_or, one_hot
 
 
 class PoissonParams(NamedTuple):
@@ -69,6 +69,10 @@ class Poisson(TwoForms):
     def init(self, x: Table, resp: Responsibilities) -> PoissonParams:
         return self.from_moments(matmul(resp.T, self.features(x)) + START_COUNT)
 
+    def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> PoissonParams:
+        """A share of other parts' rows could swamp small counts, and `init` keeps the rates above zero without it."""
+        return self.init(x, one_hot(labels, weights, n_components).T)
+
     def m_step(self, params: PoissonParams, mass: PerComponent, stats: Sums) -> PoissonParams:
         """Each rate is its component's weighted mean count. With no counts it stays."""
         counts, exposure = jnp.split(stats, 2, axis=1)
@@ -91,7 +95,7 @@ class Poisson(TwoForms):
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "Poisson":
         return self if found is None else replace(self, _prior=self._prior.peaking_at(found.moments(sample)[0]))
 
-    def embed(self, x: Table, weights: Array) -> tuple[Table, bool]:
+    def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
         return jnp.sqrt(filled(x, weights)), False
 
     def sample(self, params: PoissonParams, key: Array, labels: Int[Array, " rows"]) -> Int[Array, "rows dims"]:

@@ -141,9 +141,11 @@ class StudentT(BuiltIn):
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "StudentT":
         return replace(self, _grid=self._normal.prepare(sample, found, n_components).grid)
 
-    def embed(self, x: Table, weights: Array) -> tuple[Table, bool]:
-        """With the tails cut off, or k-means would spend its centres on outliers."""
-        return jnp.clip(x, *_tails(x, weights)), True
+    def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
+        """With the tails cut off, or k-means would spend its centres on outliers. One start in four looks further."""
+        low, high = _tails(x, weights)
+        reach = (index % 4 == 2) * _REACH * (high - low)
+        return jnp.clip(x, low - reach, high + reach), True
 
     def sample(self, params: StudentTParams, key: Array, labels: Int[Array, " rows"]) -> Table:
         (normal_key, scale_key), half = jax.random.split(key), self._df(params)[labels] / 2

@@ -138,7 +138,7 @@ class Components(ABC):
 
     def _partition(self, key: Array, x: Array, weights: Array, index: Array | int) -> Array:
         refuse_own_start(self.fixed)
-        z, own_scales = self._family.embed(x, weights)
+        z, own_scales = self._family.embed(x, weights, index)
         labels = partition(key, z, weights, self.size, index, own_scales, self._active)
         labels = self._family.repartition(key, x, weights, labels, self.size, index)
         return labels if self._active is None else labels % jnp.asarray(self._active, labels.dtype)
@@ -179,6 +179,7 @@ def without_traces(mass: Array) -> Array:
 
 
 def averaging_one(weights: Array) -> Array:
+    weights = jnp.asarray(weights)
     return weights * ((weights > 0).sum() / weights.sum())
 
 

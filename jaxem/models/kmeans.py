@@ -13,6 +13,8 @@ from jaxem.trees import choose, divide_or, first_largest, one_hot
 _LLOYD_STEPS = 10
 # Centres are moved at most this many times, and only where there are enough for the seeds to miss a cluster often.
 _MOVES, _MANY_PARTS = 12, 6
+# With so many draws by weight, a seed seldom misses a group that has a third of the rows.
+EVEN_TRIALS = 6
 # Up to this K × D, distances come from differences, which resolve narrow clusters that lie far apart.
 _MOST_EXACT_ENTRIES = 256
 
@@ -26,16 +28,25 @@ def _distances(centres: Float[Array, "centres dims"], z: Columns) -> Float[Array
     return jnp.square(centres).sum(1)[:, None] - 2 * matmul(centres, z) + jnp.square(z).sum(0)
 
 
-def seed(uniforms: Float[Array, "parts trials"], z: Columns, weights: Array, used: Array | int) -> Labels:
-    """Each centre is the best of a few rows, drawn by their squared distance from the centres so far."""
+def seed(
+    uniforms: Float[Array, "parts trials"], z: Columns, weights: Array, used: Array | int, relative: Array | bool
+) -> Labels:
+    """Each centre is the best of a few rows, drawn by their squared distance from the centres so far.
+
+    That spends them on wide groups and outliers. With `relative`, the last `EVEN_TRIALS` compete too, which are drawn
+    by weight alone, and a row's gain counts as a share of its distance. Narrow groups then have as much say.
+    """
+    even = jnp.arange(uniforms.shape[1]) >= uniforms.shape[1] - EVEN_TRIALS
+    even_ends = jnp.cumsum(weights)
 
     def add_centre(part: Array, carry: tuple[Array, Labels]) -> tuple[Array, Labels]:
         nearest, labels = carry
         first = part == 0
-        ends = jnp.cumsum(weights * jnp.where(first, 1, nearest))
-        targets = jnp.where(first, uniforms[0, 0], uniforms[part]) * ends[-1]
-        candidates = z[:, jnp.minimum((ends <= targets[:, None]).sum(1), len(ends) - 1)].T
-        best = jnp.argmin(matmul(jnp.minimum(nearest, _distances(candidates, z)), weights))
+        ends = jnp.where(even[:, None], even_ends, jnp.cumsum(weights * jnp.where(first, 1, nearest)))
+        candidates = z[:, jnp.minimum((ends <= uniforms[part, :, None] * ends[:, -1:]).sum(1), len(weights) - 1)].T
+        counted = jnp.where(relative, divide_or(weights, nearest, 0), weights)
+        costs = matmul(jnp.clip(_distances(candidates, z), 0, nearest), counted)
+        best = jnp.where(first, 0, jnp.argmin(jnp.where(even & ~jnp.asarray(relative), jnp.inf, costs)))
         distance = _distances(candidates[best][None], z)[0]
         return jnp.minimum(nearest, distance), jnp.where(distance < nearest, part, labels)
 

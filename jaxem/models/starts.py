@@ -3,7 +3,7 @@
 No one kind of start finds the best optimum on all data, so the restarts cycle through four:
 
 0. greedy k-means++ on standardised columns, refined by k-means;
-1. the same unrefined;
+1. such seeds, unrefined, and judged by relative gains, which suits groups of unlike widths;
 2. k-means++ on whitened columns;
 3. a random partition.
 """
@@ -20,11 +20,11 @@ from jaxem.data.rows import Rows
 from jaxem.data.summaries import Largest
 from jaxem.kernels.linalg import factor
 from jaxem.kernels.xla.layout import ROWS_FIRST
-from jaxem.models.kmeans import Columns, Labels, refine, seed
+from jaxem.models.kmeans import EVEN_TRIALS, Columns, Labels, refine, seed
 from jaxem.precision import einsum, matmul
 from jaxem.trees import divide_or, working_dtype
 
-_KINDS = _REFINED, _SEEDS, _WHITENED, _RANDOM = range(4)
+_KINDS = _REFINED, _RELATIVE, _WHITENED, _RANDOM = range(4)
 # Wider data is only standardised: a diagonal model should never pay for a D × D matrix.
 _MOST_WHITENED_DIMS = 256
 # Added to the correlation matrix, so that whitening does not blow up rounding errors in collinear columns.
@@ -48,11 +48,14 @@ def partition(
     """
     kind, trials = index % len(_KINDS), 2 + int(math.log(n_parts))
     used = n_parts if active is None else jnp.asarray(active, int)
-    uniforms = jax.random.uniform(key, (n_parts * trials + len(x),), jnp.float32)
+    uniforms = jax.random.uniform(key, (len(x) + n_parts * (trials + EVEN_TRIALS),), jnp.float32)
+    by_row, far, even = jnp.split(uniforms, [len(x), len(x) + n_parts * trials])
     z = _standardise(x, weights, whiten=kind == _WHITENED) if own_scales else (x - x.mean(0)).T
-    labels = seed(uniforms[len(x) :].reshape(n_parts, trials), z, weights, used)
+    labels = seed(
+        jnp.hstack([far.reshape(n_parts, -1), even.reshape(n_parts, -1)]), z, weights, used, kind == _RELATIVE
+    )
     labels = refine(z, weights, labels, n_parts, kind == _REFINED, used)
-    return jnp.where(kind == _RANDOM, (uniforms[: len(x)] * used).astype(labels.dtype), labels)
+    return jnp.where(kind == _RANDOM, (by_row * used).astype(labels.dtype), labels)
 
 
 def farthest_rows(sample: Rows, rows: Rows, count: int) -> Largest:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn import mixture
 
+from jaxem.data.dataset import is_seen
 from jaxem.families.gaussian import Gaussian, GaussianParams, GaussianStats
 from jaxem.models.mixture import Mixture, MixtureParams, MixtureStats
 from jaxem.sklearn.base import Estimator, allowing_none
@@ -55,6 +56,11 @@ class GaussianMixture(Estimator, mixture.GaussianMixture):
             model.n_components, covariance_type=model.family.structure.name, reg_covar=model.family.reg_covar
         )
         return estimator._fitted_as(model, params)
+
+    def bic(self, X: Any) -> float:
+        """The Bayesian information criterion. A row with no values does not count."""
+        total = self.score_samples(X).sum(dtype=float)
+        return float(self._n_parameters() * np.log(is_seen(self._validated(X, reset=False)).sum()) - 2 * total)
 
     def _model(self, family: Gaussian, fitted: bool) -> Mixture:
         return Mixture(family, self.n_components)
