@@ -18,12 +18,12 @@ from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import PerComponent, Responsibilities, Table
 from jaxem.families.mass import EMPTY_ROWS, root_chart, say
 from jaxem.families.priors import GammaPrior
-from jaxem.families.tallies import START_COUNT, check_counts, unless_counts
+from jaxem.families.tallies import START_COUNT, check_counts, members_for_counts, unless_counts
 from jaxem.kernels import draws
 from jaxem.kernels.special import deviance, log_factorial, safe_log, stirling_of_count
 from jaxem.kernels.xla.layout import entrywise, sum_rows
 from jaxem.precision import matmul
-from jaxem.trees import divide_or, one_hot
+from jaxem.trees import divide_or
 
 
 class PoissonParams(NamedTuple):
@@ -70,8 +70,7 @@ class Poisson(TwoForms):
         return self.from_moments(matmul(resp.T, self.features(x)) + START_COUNT)
 
     def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> PoissonParams:
-        """A share of other parts' rows could swamp small counts, and `init` keeps the rates above zero without it."""
-        return self.init(x, one_hot(labels, weights, n_components).T)
+        return self.init(x, members_for_counts(labels, weights, n_components))
 
     def m_step(self, params: PoissonParams, mass: PerComponent, stats: Sums) -> PoissonParams:
         """Each rate is its component's weighted mean count. With no counts it stays."""

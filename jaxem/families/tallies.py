@@ -19,14 +19,21 @@ from jaxem.families.priors import Dirichlet
 from jaxem.kernels.special import deviance, log_factorial, safe_log, stirling_of_count
 from jaxem.kernels.xla.layout import entrywise, sum_rows
 from jaxem.precision import matmul
-from jaxem.trees import divide_or, per_row
+from jaxem.trees import divide_or, one_hot, per_row
 
 Cells = Float[Array, "components groups levels"]
 
 # A start adds this to every count. A level that its sample lacks would otherwise be impossible for ever.
 START_COUNT = 0.1
 # It also takes this share from the data as a whole. A hard partition lies near a corner, which EM seldom leaves.
+# But it moves a count by no more than that share of a row's noise, or large counts would swamp the partition.
 _START_BLEND = 0.2
+
+
+def members_for_counts(labels: Array, weights: Array, n_parts: int) -> Responsibilities:
+    """Only an empty part gets a share of all rows, whose counts may be far larger than its own."""
+    members = one_hot(labels, weights, n_parts).T
+    return members + (members.sum(0) == 0) * (weights / weights.sum())[:, None]
 
 
 def unless_counts(x: Table, values: Array, most: Any = jnp.inf) -> Array:
@@ -87,9 +94,14 @@ class Tallies(TwoForms):
         return Evaluator(evaluate, probabilities.nbytes)
 
     def init(self, x: Table, resp: Responsibilities) -> Params:
-        blended = (1 - _START_BLEND) * resp + _START_BLEND * resp.sum(1, keepdims=True) * resp.sum(0) / resp.sum()
-        counts = _in_cells(matmul(blended.T, self.features(x)) + START_COUNT, self.slots(x.shape[1]))
-        return self.from_moments(counts)
+        features, mass = self.features(x), resp.sum(0)[:, None]
+        own, whole = matmul(resp.T, features), mass * matmul(resp.sum(1), features) / resp.sum()
+        noise = jnp.sqrt(mass * (own + mass))
+        counts = own + _START_BLEND * jnp.clip(whole - own, -noise, noise) + START_COUNT
+        return self.from_moments(_in_cells(counts, self.slots(x.shape[1])))
+
+    def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> Params:
+        return self.init(x, members_for_counts(labels, weights, n_components))
 
     def from_moments(self, means: Array) -> Params:
         return self.from_cells(means / means.sum(2, keepdims=True))

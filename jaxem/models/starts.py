@@ -3,7 +3,7 @@
 No one kind of start finds the best optimum on all data, so the restarts cycle through four:
 
 0. greedy k-means++ on standardised columns, refined by k-means;
-1. such seeds, unrefined, and judged by relative gains, which suits groups of unlike widths;
+1. such seeds, unrefined, for groups of unlike widths: their gains are relative, and no outlier sets a column's scale;
 2. k-means++ on whitened columns;
 3. a random partition.
 """
@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -24,11 +25,13 @@ from jaxem.models.kmeans import EVEN_TRIALS, Columns, Labels, refine, seed
 from jaxem.precision import einsum, matmul
 from jaxem.trees import divide_or, working_dtype
 
-_KINDS = _REFINED, _RELATIVE, _WHITENED, _RANDOM = range(4)
+_KINDS = _REFINED, _ROBUST, _WHITENED, _RANDOM = range(4)
 # Wider data is only standardised: a diagonal model should never pay for a D × D matrix.
 _MOST_WHITENED_DIMS = 256
 # Added to the correlation matrix, so that whitening does not blow up rounding errors in collinear columns.
 _WHITENING_RIDGE = 1e-3
+# So many pairs of rows show a column's typical gap.
+_PAIRS = 1024
 # The rows that a long search for outliers takes together.
 _GROUP = 256
 
@@ -50,10 +53,9 @@ def partition(
     used = n_parts if active is None else jnp.asarray(active, int)
     uniforms = jax.random.uniform(key, (len(x) + n_parts * (trials + EVEN_TRIALS),), jnp.float32)
     by_row, far, even = jnp.split(uniforms, [len(x), len(x) + n_parts * trials])
-    z = _standardise(x, weights, whiten=kind == _WHITENED) if own_scales else (x - x.mean(0)).T
-    labels = seed(
-        jnp.hstack([far.reshape(n_parts, -1), even.reshape(n_parts, -1)]), z, weights, used, kind == _RELATIVE
-    )
+    z = _standardise(x, weights, kind) if own_scales else (x - x.mean(0)).T
+    draws = jnp.hstack([far.reshape(n_parts, -1), even.reshape(n_parts, -1)])
+    labels = seed(draws, z, weights, used, kind == _ROBUST)
     labels = refine(z, weights, labels, n_parts, kind == _REFINED, used)
     return jnp.where(kind == _RANDOM, (by_row * used).astype(labels.dtype), labels)
 
@@ -95,12 +97,22 @@ def best_pairs(costs: Float[Array, "parts parts"]) -> Labels:
     return columns[jnp.argsort(rows)]
 
 
-def _standardise(x: Float[Array, "rows dims"], weights: Array, whiten: Array | bool) -> Columns:
+def _standardise(x: Float[Array, "rows dims"], weights: Array, kind: Array | int) -> Columns:
     shares, offsets = weights / weights.sum(), (x - x[0]).T
     offsets -= matmul(offsets, shares)[:, None]
     spread = jnp.sqrt(matmul(offsets * offsets, shares))
     z = divide_or(offsets, jnp.where(spread > jnp.finfo(x.dtype).eps * jnp.abs(x[0]), spread, 0)[:, None], 0)
+    z /= jnp.where(kind == _ROBUST, _typical_gaps(z, weights), 1)[:, None]
     if not 1 < len(z) <= _MOST_WHITENED_DIMS:
         return z
-    correlation = jnp.where(whiten, einsum("in,jn->ij", z * shares, z), 0)
+    correlation = jnp.where(kind == _WHITENED, einsum("in,jn->ij", z * shares, z), 0)
     return matmul(factor((correlation + _WHITENING_RIDGE * jnp.eye(len(z)))[None])[1][0], z)
+
+
+def _typical_gaps(z: Columns, weights: Array) -> Float[Array, " dims"]:
+    """The geometric mean of the differences between rows, where they differ."""
+    order = np.random.default_rng(0).permutation(len(weights))[:_PAIRS]
+    some, own = z[:, order], weights[order]
+    gaps = jnp.abs(some - jnp.roll(some, 1, axis=1))
+    counted = (gaps > 0) * own * jnp.roll(own, 1)
+    return jnp.exp(divide_or((counted * jnp.log(jnp.where(gaps > 0, gaps, 1))).sum(1), counted.sum(1), 0))
