@@ -62,3 +62,18 @@ def test_bands_follow_the_path(ax):
     params = jaxem.HMMParams([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], jaxem.PoissonParams([[1.0], [9.0]]))
     jaxem.plot.states(jaxem.HMM(jaxem.Poisson(), 2), params, pd.DataFrame({"n": [0, 1, 0, 9, 8]}), ax=ax)
     assert [len(band.get_paths()) for band in ax.collections] == [3, 2] and ax.get_ylabel() == "n"
+
+
+def test_many_counts_are_drawn_at_whole_numbers_without_the_rows_of_no_weight(ax):
+    model, params = jaxem.Mixture(jaxem.Poisson(), 1), jaxem.MixtureParams([1.0], jaxem.PoissonParams([[20.0]]))
+    x = np.r_[0, 3, np.random.default_rng(0).poisson(20, 6000), np.full(9, 10**6)]
+    jaxem.plot.density(model, params, x, sample_weight=x < 100, ax=ax)
+    grid, heights = ax.lines[0].get_data()
+    np.testing.assert_allclose(heights, stats.poisson(20).pmf(grid), rtol=1e-4)
+    assert grid.max() < 100
+
+
+def test_booleans_have_a_density(ax):
+    params = jaxem.MixtureParams([1.0], jaxem.BernoulliParams([[0.25]]))
+    jaxem.plot.density(jaxem.Mixture(jaxem.Bernoulli(), 1), params, X[:, 0] > 0, ax=ax)
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), [0.75, 0.25], rtol=1e-6)

@@ -176,3 +176,9 @@ def test_conversion_keeps_missing_values_and_refuses_other_structures():
     assert estimator.to_jaxem()[0].family.missing
     with pytest.raises(TypeError, match="full, tied"):
         GaussianMixture.from_jaxem(jaxem.Mixture(jaxem.Gaussian("VEV"), 1), params)
+
+
+def test_bic_is_scikit_learns_and_ignores_rows_with_no_values():
+    ours = GaussianMixture(1, n_init=1).fit(X)
+    expected = mixture.GaussianMixture(1, reg_covar=0).fit(X).bic(X)
+    assert [ours.bic(X), ours.bic(np.r_[X, X * np.nan])] == pytest.approx([expected] * 2, rel=1e-9)

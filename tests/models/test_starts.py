@@ -1,11 +1,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from sklearn.metrics import adjusted_rand_score
 
+import jaxem
 from jaxem.data.rows import Rows
 from jaxem.models.starts import farthest_rows, partition
-from tests.support import blobs
+from tests.support import KEY, blobs, mixture
 
 
 def test_the_first_start_finds_every_one_of_many_clusters_where_seeds_alone_do_not():
@@ -22,3 +24,33 @@ def test_the_farthest_rows_of_a_long_chunk_are_found_wherever_they_lie():
     sample = Rows(jnp.array([[-1.0], [1.0]] * 8))
     found = farthest_rows(sample, Rows(x, chunk_size=len(x)), 16).rows[0]
     np.testing.assert_array_equal(found, x[np.argsort(-np.abs(x[:, 0]))[:16]])
+
+
+THIRDS, NOISE = np.arange(3000) % 3, np.random.default_rng(0).normal(size=(3000, 3))
+FEW = np.digitize(np.arange(3000), [2976, 2988])
+
+
+def counts(rates):
+    return np.random.default_rng(0).poisson(np.array(rates)[THIRDS])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "x", "truth"),
+    [
+        (jaxem.Gaussian(), np.diag([0, 300, 8])[THIRDS] + np.where(THIRDS == 1, 30, 1)[:, None] * NOISE, THIRDS),
+        (jaxem.StudentT(), np.diag([0, 50, 50])[FEW] + NOISE, FEW),
+        (jaxem.Poisson(), counts([[1, 20, 3], [20, 1, 3], [1e7] * 3]), THIRDS),
+        (jaxem.Multinomial(), counts([[60, 200, 19740], [4, 160, 19836], [8000, 8000, 4000]]), THIRDS),
+    ],
+    ids=["one wide group", "small far clusters", "large rates", "large totals"],
+)
+def test_groups_of_unlike_scales_are_found_from_most_keys(family, x, truth):
+    model = jaxem.Mixture(family, 3)
+    fits = (jaxem.fit(model, x, key=jax.random.key(seed)) for seed in range(10))
+    assert sum(adjusted_rand_score(model.predict(fit.params, x), truth) > 0.99 for fit in fits) >= 7
+
+
+def test_a_start_takes_numpy_arrays():
+    params = mixture("diag", 1).init(KEY, NOISE, np.ones(3000))
+    np.testing.assert_allclose(params.components.means[0], NOISE.mean(0), atol=1e-5)
