@@ -116,7 +116,8 @@ def select(
 
     totals = set_up(source, None).totals
     scale, row_weight = float(totals.scale), float(totals.weight) / source.n_rows
-    penalty = {"aic": 2, "heldout": 0}.get(criterion, math.log(float(source.total(_seen_weight)) * scale))
+    penalty = {"aic": 2.0, "heldout": 0.0}.get(criterion)
+    penalty = math.log(max(float(source.total(_seen_weight)) * scale, 1)) if penalty is None else penalty
 
     rows, results, wider = [], [], padded(models)
     for index, (model, wide) in enumerate(zip(models, wider, strict=True)):
@@ -127,7 +128,7 @@ def select(
         if criterion in ("icl", "heldout") or floored or (result.health is not None and result.health.flat):
             prepared = set_up(source, freeze(wide)).frozen
             bound = source.total(_total, prepared, result.params, Static(criterion == "icl"))
-            total = float(reported(wide, bound, row_weight))
+            total = float(reported(wide, result.params, bound, row_weight))
         if math.isnan(total):
             explain(model, loaded.parts)
         results.append(result := unpadded(model, wide, result))

@@ -127,12 +127,16 @@ def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
     return values
 
 
+def has_wide_integers(array: jax.Array) -> bool:
+    """Whether a cast could round the array, and this process can see if it does."""
+    return array.dtype.kind in "iu" and not np.can_cast(array.dtype, np.float32) and array.is_fully_addressable
+
+
 def _narrow(dataset: Dataset, fitted: bool) -> Any:
     """Casts one host array, unless that loses what a fit needs. One on a device is cast a chunk at a time."""
     array = dataset.data
     if isinstance(array, jax.Array):
-        wide = fitted and dataset.table and array.dtype.kind in "iu" and array.dtype.itemsize >= 4
-        if wide and is_eager(dataset[:2]) and array.is_fully_addressable:
+        if fitted and dataset.table and is_eager(dataset[:2]) and has_wide_integers(array):
             check_rounding(dataset, working_dtype())
         return array
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))

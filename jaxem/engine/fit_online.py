@@ -15,6 +15,7 @@ from jaxem.data import hosts
 from jaxem.data.blocks import on_devices, pack
 from jaxem.data.checks import check_total_weight
 from jaxem.data.dataset import Dataset, Labelled, joined
+from jaxem.data.stream import Batches
 from jaxem.engine.fit import fit
 from jaxem.engine.inputs import (
     batches_of,
@@ -72,14 +73,13 @@ def fit_online(
     if hosts.spans_hosts(mesh):
         raise ValueError("Online EM runs in one process. Use fit for a mesh that spans several.")
     batches = batches_of(model, data, sample_weight, cut=streams(model, data, (key, init), mesh))
-    first_pass = (block for block in pack(batches, size) if block[0].weights is None or _real(block).weights.any())
-    blocks = list(itertools.islice(first_pass, _HEAD_BATCHES + 1))
-    if not blocks:
-        check_total_weight(0, 0)
+    blocks, first_pass = _open(batches, size)
     whole = len(blocks) <= _HEAD_BATCHES
     head = _together(blocks[:_HEAD_BATCHES])._replace(whole=whole)
-    if isinstance(head.data, Labelled) and not whole:
-        head = _with_every_class(head, map(_real, pack(batches, size)), getattr(model, "n_components", 0))
+    if not whole and len(unseen := _unseen_classes(model, head)):
+        examples = _examples(unseen, map(_real, itertools.chain(blocks[-1:], first_pass)))
+        blocks, first_pass = _open(batches, size)
+        head = joined([_together(blocks[:_HEAD_BATCHES]), *examples])._replace(whole=False)
     try:
         start = fit(model, head, key=key, init=init, n_init=n_init, mesh=mesh, tol=TOL if whole else 10 * TOL)
     except ValueError:
@@ -116,18 +116,31 @@ def _real(block: tuple[Dataset, int]) -> Dataset:
     return block[0].rows(slice(block[1]))
 
 
-def _with_every_class(head: Dataset, parts: Iterator[Dataset], n_classes: int) -> Dataset:
-    """Labelled rows are often few, and the start numbers its components by them. So it gets some of each class."""
+def _open(batches: Batches, size: int) -> tuple[list[tuple[Dataset, int]], Iterator[tuple[Dataset, int]]]:
+    """The blocks of the head and one more, and the rest of the pass. Blocks with no weight are left out."""
+    rest = (block for block in pack(batches, size) if block[0].weights is None or _real(block).weights.any())
+    if not (blocks := list(itertools.islice(rest, _HEAD_BATCHES + 1))):
+        check_total_weight(0, 0)
+    return blocks, rest
 
-    def labels(part: Dataset) -> np.ndarray:
-        return np.where(part.weighted().weights > 0, part.data.labels, -1)
 
-    found, unseen = [head], np.setdiff1d(np.arange(n_classes), labels(head))
-    while len(unseen) and (part := next(parts, None)) is not None:
-        if (wanted := np.isin(labels(part), unseen)).any():
+def _labels(part: Dataset) -> np.ndarray:
+    return np.where(part.weighted().weights > 0, part.data.labels, -1)
+
+
+def _unseen_classes(model: Model, head: Dataset) -> np.ndarray:
+    classes = np.arange(getattr(model, "n_components", 0))
+    return np.setdiff1d(classes, _labels(head) if isinstance(head.data, Labelled) else classes)
+
+
+def _examples(classes: np.ndarray, parts: Iterator[Dataset]) -> list[Dataset]:
+    """Some rows of each of these classes. Labelled rows are often few, and a start numbers its components by them."""
+    found = []
+    while len(classes) and (part := next(parts, None)) is not None:
+        if (wanted := np.isin(_labels(part), classes)).any():
             found.append(part.rows(wanted))
-            unseen = np.setdiff1d(unseen, labels(part))
-    return joined(found)
+            classes = np.setdiff1d(classes, _labels(part))
+    return found
 
 
 class _Spread:
@@ -151,6 +164,8 @@ class _Spread:
 def _check(model: Model, params: Any, rows: Dataset, batch_size: int, key: Any) -> None:
     """In random order any rows are like all others, so the parameters must be nearly the best for these too."""
     refit = fit(model, rows, key=key, init=params, max_iter=_CHECK_STEPS, tol=0, accelerate=False)
+    if refit.lower_bound == -np.inf:
+        raise ValueError(refit.message)
     gain = float(refit.lower_bound - refit.history[0]) / float(np.sum(rows.weighted().weights))
     chance = (10 + 2 * sum(np.size(leaf) for leaf in jax.tree.leaves(params))) / (_HEAD_BATCHES * batch_size)
     if not gain <= chance + _MOST_GAIN and not is_stochastic(model):

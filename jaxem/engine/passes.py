@@ -37,10 +37,14 @@ def log_prior(model: Model, params: Params) -> Array:
     return jnp.asarray(model.log_prior(params) if hasattr(model, "log_prior") else 0, working_dtype())
 
 
-def reported(model: Model, bound: Any, row_weight: Any) -> Array:
-    """The bound as users see it, given the mean weight of a row. So that a start can recover from a row that it rules
-    out, the E step has a finite stand-in for −∞."""
-    return infinite_if_impossible(bound, _LIGHT * row_weight) if getattr(model, "rules_out", False) else bound
+def reported(model: Model, params: Params, bound: Any, row_weight: Any) -> Array:
+    """The bound as users see it, given the mean weight of a row.
+
+    So that a start can recover from a row that it rules out, the E step has a finite stand-in for −∞.
+    """
+    if not hasattr(model, "rules_out"):
+        return bound
+    return jnp.where(model.rules_out(params), infinite_if_impossible(bound, _LIGHT * row_weight), bound)
 
 
 def maximise(model: Model, params: Params, stats: Stats, rows: Any) -> Params:

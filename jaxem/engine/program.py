@@ -20,10 +20,10 @@ from jaxem.data.shards import Shards
 from jaxem.engine.hosted import hosted_turns
 from jaxem.engine.loop import Group, run_batches
 from jaxem.engine.model import Params
-from jaxem.engine.passes import log_likelihood, reported
+from jaxem.engine.passes import log_likelihood
 from jaxem.engine.plan import Plan, Settings, make_plan
 from jaxem.engine.restarts import Standings, crown, cut, open_group
-from jaxem.engine.result import FitResult, Status
+from jaxem.engine.result import FitResult
 from jaxem.engine.setup import Setup, set_up
 from jaxem.trees import Static, is_traced, size_in_bytes
 
@@ -116,21 +116,7 @@ class Job:
         (params, _, bound, data_bound, passes), (_, status, n_iter) = best.kept, best.summary
         total = log_likelihood(self.source, self.setup.frozen, params, data_bound)
         result = FitResult(params, total, bound, n_iter, status, best.history, restarts, best.health, histories)
-        if getattr(self.setup.model, "rules_out", False):
-            result = self.source.compute(_without_stand_ins, Static(self.source.n_rows), self.setup, result)
         return result, Origin(best.number, passes)
-
-
-def _without_stand_ins(n_rows: Static, setup: Setup, result: FitResult) -> FitResult:
-    """A run whose parameters still rule out a row has failed."""
-    shown = partial(reported, setup.model, row_weight=setup.totals.weight / float(n_rows.value))
-
-    def ended(run: Any) -> dict[str, Any]:
-        bound = shown(run.lower_bound)
-        return {"lower_bound": bound, "status": jnp.where(bound == -jnp.inf, jnp.int32(Status.NON_FINITE), run.status)}
-
-    bounds: Any = {name: shown(getattr(result, name)) for name in ("log_likelihood", "history", "histories")}
-    return replace(result, **bounds, **ended(result), restarts=result.restarts._replace(**ended(result.restarts)))
 
 
 @partial(Program, static_argnums=0)

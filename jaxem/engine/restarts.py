@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from jaxem.engine.loop import Group
 from jaxem.engine.model import Params
+from jaxem.engine.passes import reported
 from jaxem.engine.plan import Plan
 from jaxem.engine.race import Race
 from jaxem.engine.ranking import Entry, judge, levelled, winner
@@ -21,6 +22,7 @@ from jaxem.trees import choose, take, typed_like, working_dtype
 
 # Of the restarts that lose, this many passes are kept.
 _RECORDED_PASSES = 10_000
+_BOUNDS = "bound", "data_bound"
 
 
 class Standings(NamedTuple):
@@ -47,14 +49,14 @@ def open_group(plan: Plan, setup: Setup, first: Array, starts: Params | None = N
 def cut(plan: Plan, setup: Setup, group: Group) -> Group:
     """Drops all but the survivors of a race."""
     assert isinstance(plan.settings.race, Race)
-    entries = _judged(setup, group)
+    entries = _judged(plan, setup, group)
     beaten = jnp.argsort(jnp.lexsort((-entries.summary.lower_bound, entries.tier))) >= plan.settings.race.survivors
     return _dropping(group, beaten)
 
 
 def crown(plan: Plan, setup: Setup, group: Group, standings: Standings | None) -> Standings:
     """The standings after a group has ended. What is still running in it has been given up."""
-    entries, weight = _judged(setup, _dropping(group, True)), setup.totals.weight
+    entries, weight = _judged(plan, setup, _dropping(group, True)), setup.totals.weight
     best = take(entries, winner(entries, weight))
     if group.runs.newton is not None and hasattr(setup.model, "rotated"):  # Its M steps were unrotated.
         best = best._replace(kept=best.kept._replace(params=setup.model.rotated(best.kept.params)))
@@ -76,8 +78,12 @@ def _dropping(group: Group, which: Array | bool) -> Group:
     return group._replace(runs=group.runs._replace(status=status))
 
 
-def _judged(setup: Setup, group: Group) -> Entry:
-    model, health = setup.model, None
+def _judged(plan: Plan, setup: Setup, group: Group) -> Entry:
+    """A run whose parameters still rule out a row has failed."""
+    model, health, (runs, history) = setup.model, None, group
     if hasattr(model, "diagnose"):
-        health = lax.map(lambda point: model.diagnose(point.params, point.stats, setup.totals.rows), group.runs.kept)
-    return judge(*group, health)
+        health = lax.map(lambda point: model.diagnose(point.params, point.stats, setup.totals.rows), runs.kept)
+    shown = jax.vmap(partial(reported, model, row_weight=setup.totals.weight / float(plan.n_rows)))
+    kept = runs.kept._replace(**{name: shown(runs.kept.params, getattr(runs.kept, name)) for name in _BOUNDS})
+    status = jnp.where(kept.bound == -jnp.inf, jnp.int32(Status.NON_FINITE), runs.status)
+    return judge(runs._replace(kept=kept, status=status), history, health)

@@ -98,7 +98,7 @@ def _finish(
     with_m_step: Static, frozen: Any, params: Params, sums: Any, row_weight: Array, rows: Rows | None = None
 ) -> tuple[Any, Array]:
     model, (stats, bound) = thaw(frozen), sums
-    bound = reported(model, bound, row_weight) + log_prior(model, params)
+    bound = reported(model, params, bound, row_weight) + log_prior(model, params)
     return maximise(model, params, stats, rows) if with_m_step.value else stats, bound
 
 

@@ -52,10 +52,6 @@ class ExponentialFamily(Hooked):
     def from_moments(self, means: Float[Array, "components features"]) -> Params:
         """The parameters under which the features have these means."""
 
-    @property
-    def rules_out(self) -> bool:
-        return True
-
     def log_base(self, x: Table) -> Float[Array, " rows"]:
         """The terms of ln p(x) that hold no parameter."""
         return jnp.zeros(len(x), x.dtype)
@@ -95,6 +91,9 @@ class ExponentialFamily(Hooked):
         """The terms of ln p(x) can be far larger than their sum, as with counts in the thousands."""
         log_normaliser = jnp.where(weights > 0, jnp.abs(self.natural(params)[1]), 0)
         return _ROUNDINGS * jnp.finfo(weights.dtype).eps * (weights * log_normaliser).sum()
+
+    def rules_out(self, params: Params) -> Array:
+        return jnp.isinf(self.natural(params)[0]).any()
 
 
 def _natural(family: ExponentialFamily, params: Params) -> tuple[Array, Array]:

@@ -29,9 +29,8 @@ class Hooked(Family):
     def _name(self) -> str:
         return type(self).__name__
 
-    @property
-    def rules_out(self) -> bool:
-        """Whether its log density has a finite stand-in for −∞."""
+    def rules_out(self, params: Params) -> Array | bool:
+        """Whether some row would have a log density of −∞, for which the family gives a finite stand-in."""
         return False
 
     def constrained(self, fixed: tuple[str, ...], prior: Any) -> "Hooked":

@@ -21,8 +21,8 @@ from jaxem.families.hooked import Hooked, hooked
 from jaxem.families.priors import Weak
 from jaxem.trees import divide_or
 
-# Two rows can share a value by chance.
-_FEWEST_ROWS = 2.5
+# Fewer rows than this can share a value by chance.
+_FEWEST_ROWS = 20
 
 
 @jax.tree_util.register_dataclass
@@ -58,10 +58,6 @@ class Product(Hooked):
                 f"columns must give each of the {len(self.families)} families some positions, and use each from 0 up "
                 f"exactly once, which {columns} does not."
             )
-
-    @property
-    def rules_out(self) -> bool:
-        return any(family.rules_out for family in self.families)
 
     def evaluator(self, params: tuple) -> Evaluator:
         evaluators = self._each("evaluator", params)
@@ -126,6 +122,9 @@ class Product(Hooked):
     def leeway(self, params: tuple, weights: PerComponent) -> Array | float:
         return sum(self._each("leeway", params, self._same(weights)))
 
+    def rules_out(self, params: tuple) -> Array | bool:
+        return reduce(operator.or_, self._each("rules_out", params))
+
     def n_parameters(self, params: tuple) -> int:
         return sum(self._each("n_parameters", params))
 
@@ -155,8 +154,9 @@ class Product(Hooked):
         widths, rows = np.array([len(group) for group in self.columns])[:, None], mass / mass.sum() * n_rows
         # A group whose columns are all constant is no fault of any component.
         varies, on_point = flat[:, None] < widths, collapsed & (floored + flat[:, None] == widths)
-        # As in a diagonal Gaussian, a component may sit on one value in some columns, if it has the rows for it.
-        excused = on_point & (varies & ~on_point).any(0) & (rows > _FEWEST_ROWS)
+        # As in a diagonal Gaussian, many rows may have one value in some columns, if `select` can widen that spike.
+        widens = np.array([[type(family).widened is not Hooked.widened] for family in self.families])
+        excused = on_point & widens & (varies & ~on_point).any(0) & (rows > _FEWEST_ROWS)
         return Health(floored.sum(0), (collapsed & varies & ~excused).any(0), empty.any(0), flat.sum())
 
     def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxem.data.checks import check_spread
-from jaxem.data.convert import as_arrays, with_labels
+from jaxem.data.convert import as_arrays, has_wide_integers, with_labels
 from jaxem.data.dataset import Dataset, Labelled
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Health
@@ -85,7 +85,10 @@ class LinearRegression(BuiltIn):
         x, y = as_arrays(data[0], sample_weight, table=True), as_arrays(data[1], table=True)
         if y.n_rows != x.n_rows or y.dims != 1:
             raise ValueError(f"y must have one entry for each row of X, shape ({x.n_rows},), not {y.data.shape}.")
-        stack: Any = jnp.column_stack if any(isinstance(part.data, jax.Array) for part in (x, y)) else np.column_stack
+        on_device = [part.data for part in (x, y) if isinstance(part.data, jax.Array)]
+        # A device would round large integers as it joins them, before any check has seen them.
+        wide = not is_traced(on_device) and any(map(has_wide_integers, on_device))
+        stack: Any = jnp.column_stack if on_device and not wide else np.column_stack
         return x._replace(data=stack([x.data, y.data]), columns=(*(x.columns or (f"x{j}" for j in range(x.dims))), "y"))
 
     def evaluator(self, params: LinearRegressionParams) -> Evaluator:

@@ -28,6 +28,8 @@ _DF_RANGE = 0.1, 1000.0
 _START_DF = 10.0
 # A column's tails have this share of the rows each. Up to so many times its span beyond them may lie a small cluster.
 _TAIL, _REACH = 0.01, 10
+# A start's spreads stand up to this share of outliers at each end of a column.
+_MOST_OUTLIERS = 0.1
 
 
 class StudentTParams(NamedTuple):
@@ -112,7 +114,7 @@ class StudentT(BuiltIn):
     def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> StudentTParams:
         """Gross outliers add a bounded spread, or their part would be so wide that it lost all its other rows."""
         df = jnp.full(n_components, _START_DF if self.df is None else self.df, x.dtype)
-        low, high = _tails(x, weights)
+        low, high = _tails(x, weights, _MOST_OUTLIERS)
         beyond = jnp.square(divide_or(x - jnp.clip(x, low, high), _REACH * (high - low), 0)).sum(1)
         return StudentTParams(*self._normal.start(x, weights / (1 + beyond), labels, n_components), df)
 
@@ -143,7 +145,7 @@ class StudentT(BuiltIn):
 
     def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
         """With the tails cut off, or k-means would spend its centres on outliers. One start in four looks further."""
-        low, high = _tails(x, weights)
+        low, high = _tails(x, weights, _TAIL)
         reach = (index % 4 == 2) * _REACH * (high - low)
         return jnp.clip(x, low - reach, high + reach), True
 
@@ -187,8 +189,8 @@ class StudentT(BuiltIn):
         return GaussianStats(mass[:, None] * shift, second + outer(mass[:, None] * shift - first, shift, second))
 
 
-def _tails(x: Table, weights: Array) -> tuple[Array, Array]:
+def _tails(x: Table, weights: Array, share: float) -> tuple[Array, Array]:
     """Where the tails of each column begin. Each has at least one row, however few there are."""
     ordered, count = jnp.sort(jnp.where(weights[:, None] > 0, x, jnp.inf), axis=0, stable=False), (weights > 0).sum()
-    cut = jnp.minimum(jnp.ceil(_TAIL * count).astype(int), (count - 1) // 4)
+    cut = jnp.minimum(jnp.ceil(share * count).astype(int), (count - 1) // 4)
     return ordered[cut], ordered[count - 1 - cut]

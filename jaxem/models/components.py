@@ -72,9 +72,8 @@ class Components(ABC):
     def init_rows(self) -> int:
         return max(INIT_ROWS, _ROWS_PER_COMPONENT * self.size)
 
-    @property
-    def rules_out(self) -> bool:
-        return self._family.rules_out
+    def rules_out(self, params: Any) -> Array | bool:
+        return self._family.rules_out(params.components)
 
     def hold(self, params: Any, source: Any) -> Any:
         """`params`, with the fixed fields of `source`."""

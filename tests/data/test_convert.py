@@ -149,8 +149,9 @@ def test_timestamps_fit_in_float64(float64):
 
 def test_timestamps_are_refused_on_a_device_too():
     seconds = jnp.asarray(1_700_000_000 + np.random.default_rng(0).integers(600, size=200), jnp.int32)
-    with pytest.raises(ValueError, match="rounds column 0"):
-        jaxem.fit(MODEL, seconds, key=KEY)
+    for model, data in ((MODEL, seconds), (jaxem.Mixture(jaxem.LinearRegression(), 1), (seconds, jnp.ones(200)))):
+        with pytest.raises(ValueError, match="rounds column 0"):
+            jaxem.fit(model, data, key=KEY)
 
 
 def test_a_prior_can_hold_a_series(tmp_path):

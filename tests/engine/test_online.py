@@ -80,3 +80,17 @@ def test_leading_rows_without_weight_are_passed_over():
     np.testing.assert_allclose(np.sort(state.params.components.means, 0), np.sort(CENTRES, 0), atol=0.1)
     with pytest.raises(ValueError, match="all zero"):
         jaxem.fit_online(MODEL, X, sample_weight=0 * weights, **options)
+
+
+@pytest.mark.slow
+def test_reading_ahead_for_a_class_does_not_disturb_a_stream_with_one_cursor():
+    labels, cursor = np.where((np.arange(len(X)) % 50 == 0) & (LABELS < 2), LABELS, -1), []
+
+    def batches():
+        cursor[:] = np.split(np.arange(len(X)), 60)
+        while cursor:
+            rows = cursor.pop()
+            yield jaxem.Labelled(X[rows], labels[rows])
+
+    state = jaxem.fit_online(MODEL, jaxem.Stream(batches), key=KEY, batch_size=1024)
+    np.testing.assert_allclose(state.params.components.means, CENTRES, atol=0.1)

@@ -240,3 +240,11 @@ def test_a_product_may_sit_on_one_value_in_some_columns_as_a_diagonal_gaussian_m
         whole, product = (jaxem.fit(jaxem.Mixture(family, 2), own, key=KEY) for family in families)
         assert whole.status == product.status == status
         assert product.log_likelihood == pytest.approx(float(whole.log_likelihood), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_few_equal_rows_collapse_a_product():
+    rng = np.random.default_rng(0)
+    x = np.r_[np.c_[rng.normal(size=300), rng.integers(2, size=300)], [[30, 1]] * 3]
+    model = jaxem.Mixture(jaxem.Product([jaxem.Gaussian("diag"), jaxem.Bernoulli()], [[0], [1]]), 2)
+    assert jaxem.fit(model, x, key=KEY, n_init=1).status == jaxem.Status.COLLAPSED

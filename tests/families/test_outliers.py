@@ -37,7 +37,8 @@ def test_light_rows_count_as_rows():
 @pytest.mark.slow
 def test_a_gross_outlier_hardly_moves_a_student_fit():
     x = np.random.default_rng(0).normal(np.repeat([0.0, 6.0], 250))
-    for x[0] in (1e4, 999_999, 1e9):
+    for rows, value in (([0], 1e4), ([0], 1e9), (np.arange(0, 500, 50), 1e6 * np.arange(1, 11))):
+        x[rows] = value
         result = jaxem.fit(jaxem.Mixture(jaxem.StudentT("diag"), 2), x, key=KEY)
         assert result.converged
         np.testing.assert_allclose(np.sort(result.params.components.means[:, 0]), [0, 6], atol=0.2)

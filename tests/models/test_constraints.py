@@ -130,5 +130,11 @@ def test_a_row_that_the_parameters_rule_out_fails_the_fit_unless_they_can_change
         failed, recovered = (jaxem.fit(model, x, init=start, sample_weight=weights) for model in (fixed, free))
         assert failed.status == failed.restarts.status[0] == jaxem.Status.NON_FINITE and "rule out" in failed.message
         assert failed.log_likelihood == failed.lower_bound == jaxem.e_step(free, start, x, weights)[1] == -np.inf
-        assert recovered.converged and recovered.history[0] == -np.inf
+        assert recovered.converged
         assert recovered.log_likelihood == pytest.approx(weights @ stats.poisson(2).logpmf(x), rel=1e-5)
+
+
+def test_a_very_low_likelihood_is_not_taken_for_zero():
+    x, params = np.array([0, 4e14] * 100), jaxem.MixtureParams([1.0], jaxem.PoissonParams([[2e14]]))
+    bound = jaxem.e_step(jaxem.Mixture(jaxem.Poisson(), 1), params, x)[1]
+    assert bound == pytest.approx(stats.poisson(2e14).logpmf(x).sum(), rel=1e-5)
