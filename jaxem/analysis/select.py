@@ -115,7 +115,7 @@ def select(
             loaded.example.check_like(next(iter(batches_of(models[0], data, cut=streams(models[0], data, key)))))
 
     totals = set_up(source, None).totals
-    scale, row_weight = float(totals.scale), float(totals.weight) / source.n_rows
+    scale = float(totals.scale)
     penalty = {"aic": 2.0, "heldout": 0.0}.get(criterion)
     penalty = math.log(max(float(source.total(_seen_weight)) * scale, 1)) if penalty is None else penalty
 
@@ -128,7 +128,7 @@ def select(
         if criterion in ("icl", "heldout") or floored or (result.health is not None and result.health.flat):
             prepared = set_up(source, freeze(wide)).frozen
             bound = source.total(_total, prepared, result.params, Static(criterion == "icl"))
-            total = float(reported(wide, result.params, bound, row_weight))
+            total = float(reported(wide, result.params, bound, totals))
         if math.isnan(total):
             explain(model, loaded.parts)
         results.append(result := unpadded(model, wide, result))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxem.data import hosts
 from jaxem.data.checks import WEIGHT_RANGE, check_total_weight, check_weights
+from jaxem.data.convert import MAX_ROWS
 from jaxem.data.dataset import named
 from jaxem.data.rows import Rows
 from jaxem.data.stream import Batches
@@ -31,6 +32,11 @@ class Census(NamedTuple):
     rows: Float[Array, ""]
     valid: Bool[Array, ""]
     scale: Float[Array, ""]
+
+    @property
+    def row_weight(self) -> Float[Array, ""]:
+        """A lower bound on the mean weight of a row, which is exact up to one."""
+        return jnp.maximum(1 / self.scale, self.weight / MAX_ROWS)
 
 
 def census(rows: Rows, n_rows: int) -> Census:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxem.data.census import Census
 from jaxem.data.rows import Rows
 from jaxem.engine.generalised import ascend
 from jaxem.engine.model import Model, Params, Stats, is_exact, is_generalised, thaw
@@ -37,14 +38,14 @@ def log_prior(model: Model, params: Params) -> Array:
     return jnp.asarray(model.log_prior(params) if hasattr(model, "log_prior") else 0, working_dtype())
 
 
-def reported(model: Model, params: Params, bound: Any, row_weight: Any) -> Array:
-    """The bound as users see it, given the mean weight of a row.
+def reported(model: Model, params: Params, bound: Array, totals: Census) -> Array:
+    """The bound as users see it.
 
     So that a start can recover from a row that it rules out, the E step has a finite stand-in for −∞.
     """
     if not hasattr(model, "rules_out"):
         return bound
-    return jnp.where(model.rules_out(params), infinite_if_impossible(bound, _LIGHT * row_weight), bound)
+    return jnp.where(model.rules_out(params), infinite_if_impossible(bound, _LIGHT * totals.row_weight), bound)
 
 
 def maximise(model: Model, params: Params, stats: Stats, rows: Any) -> Params:

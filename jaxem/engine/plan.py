@@ -42,7 +42,6 @@ class Plan:
     """
 
     settings: Settings
-    n_rows: int
     give_up: bool
     chart_size: int
     group: int
@@ -90,7 +89,7 @@ def make_plan(sizes: Static, setup: Setup) -> Plan:
         widths = tuple(dict.fromkeys(int(min(width, room)) for width in widths))
         threaded &= min(group, n_threads) <= room
     leaves, structure = jax.tree.flatten(shapes)
-    return Plan(settings, n_rows, give_up, chart_size, group * n_lanes, widths, threaded, (tuple(leaves), structure))
+    return Plan(settings, give_up, chart_size, group * n_lanes, widths, threaded, (tuple(leaves), structure))
 
 
 def _rules(settings: Settings, give_up: bool, chart_size: int, setup: Setup, tol: Array) -> Rules:

@@ -22,7 +22,6 @@ from jaxem.trees import choose, take, typed_like, working_dtype
 
 # Of the restarts that lose, this many passes are kept.
 _RECORDED_PASSES = 10_000
-_BOUNDS = "bound", "data_bound"
 
 
 class Standings(NamedTuple):
@@ -49,14 +48,14 @@ def open_group(plan: Plan, setup: Setup, first: Array, starts: Params | None = N
 def cut(plan: Plan, setup: Setup, group: Group) -> Group:
     """Drops all but the survivors of a race."""
     assert isinstance(plan.settings.race, Race)
-    entries = _judged(plan, setup, group)
+    entries = _judged(setup, group)
     beaten = jnp.argsort(jnp.lexsort((-entries.summary.lower_bound, entries.tier))) >= plan.settings.race.survivors
     return _dropping(group, beaten)
 
 
 def crown(plan: Plan, setup: Setup, group: Group, standings: Standings | None) -> Standings:
     """The standings after a group has ended. What is still running in it has been given up."""
-    entries, weight = _judged(plan, setup, _dropping(group, True)), setup.totals.weight
+    entries, weight = _judged(setup, _dropping(group, True)), setup.totals.weight
     best = take(entries, winner(entries, weight))
     if group.runs.newton is not None and hasattr(setup.model, "rotated"):  # Its M steps were unrotated.
         best = best._replace(kept=best.kept._replace(params=setup.model.rotated(best.kept.params)))
@@ -78,12 +77,12 @@ def _dropping(group: Group, which: Array | bool) -> Group:
     return group._replace(runs=group.runs._replace(status=status))
 
 
-def _judged(plan: Plan, setup: Setup, group: Group) -> Entry:
+def _judged(setup: Setup, group: Group) -> Entry:
     """A run whose parameters still rule out a row has failed."""
     model, health, (runs, history) = setup.model, None, group
     if hasattr(model, "diagnose"):
         health = lax.map(lambda point: model.diagnose(point.params, point.stats, setup.totals.rows), runs.kept)
-    shown = jax.vmap(partial(reported, model, row_weight=setup.totals.weight / float(plan.n_rows)))
-    kept = runs.kept._replace(**{name: shown(runs.kept.params, getattr(runs.kept, name)) for name in _BOUNDS})
+    shown = partial(jax.vmap(partial(reported, model, totals=setup.totals)), runs.kept.params)
+    kept = runs.kept._replace(bound=shown(runs.kept.bound), data_bound=shown(runs.kept.data_bound))
     status = jnp.where(kept.bound == -jnp.inf, jnp.int32(Status.NON_FINITE), runs.status)
     return judge(runs._replace(kept=kept, status=status), history, health)

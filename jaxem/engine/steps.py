@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxem.compilation import Program
 from jaxem.data import hosts
 from jaxem.data.blocks import Blocks, host_totals
+from jaxem.data.census import Census
 from jaxem.data.parts import worth_threads
 from jaxem.data.rows import Rows
 from jaxem.data.shards import Shards, differentiable
@@ -95,22 +96,22 @@ def _sums(rows: Rows, frozen: Any, params: Params, key: Array | None) -> tuple[S
 
 
 def _finish(
-    with_m_step: Static, frozen: Any, params: Params, sums: Any, row_weight: Array, rows: Rows | None = None
+    with_m_step: Static, frozen: Any, params: Params, sums: Any, census: Census, rows: Rows | None = None
 ) -> tuple[Any, Array]:
     model, (stats, bound) = thaw(frozen), sums
-    bound = reported(model, params, bound, row_weight) + log_prior(model, params)
+    bound = reported(model, params, bound, census) + log_prior(model, params)
     return maximise(model, params, stats, rows) if with_m_step.value else stats, bound
 
 
 @partial(Program, static_argnums=0)
 def _in_memory(with_m_step: bool, *arguments: Any) -> tuple[Any, Array]:
-    def on_device(rows: Rows, frozen: Any, row_weight: Array, params: Params, key: Array | None) -> tuple[Any, Array]:
+    def on_device(rows: Rows, frozen: Any, census: Census, params: Params, key: Array | None) -> tuple[Any, Array]:
         sums = rows.add_shards(_sums(rows, frozen, params, key))
-        return _finish(Static(with_m_step), frozen, params, sums, row_weight, rows)
+        return _finish(Static(with_m_step), frozen, params, sums, census, rows)
 
     def step(shards: Shards, frozen: Any, *rest: Any) -> tuple[Any, Array]:
         setup = set_up(shards, frozen)
-        return shards.run(on_device, setup.frozen, setup.totals.weight / float(shards.n_rows), *rest)
+        return shards.run(on_device, setup.frozen, setup.totals, *rest)
 
     return differentiable(step, *arguments)
 
@@ -120,4 +121,4 @@ def _from_host(with_m_step: bool, source: Any, frozen: Any, params: Params, key:
     frozen, census, *_ = set_up(source, frozen)
     totals = host_totals(source, size_in_bytes(params))
     (sums,) = totals(_sums, lambda part: [(frozen, params, key if key is None else jax.random.fold_in(key, part))])
-    return source.compute(_finish, Static(with_m_step), frozen, params, sums, np.asarray(census.weight) / source.n_rows)
+    return source.compute(_finish, Static(with_m_step), frozen, params, sums, census)
