@@ -11,7 +11,7 @@ from jaxem.data.census import Census
 from jaxem.data.rows import Rows
 from jaxem.engine.generalised import ascend
 from jaxem.engine.model import Model, Params, Stats, is_exact, is_generalised, thaw
-from jaxem.kernels.special import infinite_if_impossible
+from jaxem.precision import infinite_if_impossible
 from jaxem.trees import working_dtype
 
 # A row that is ruled out is noticed down to this share of the mean weight.

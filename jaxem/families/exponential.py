@@ -20,9 +20,8 @@ from jaxem.families.hooked import Hooked
 from jaxem.kernels.dispatch import polynomial_moments, takes_kernel
 from jaxem.kernels.forms import Polynomial
 from jaxem.kernels.frame import condition_limit
-from jaxem.kernels.special import impossible
 from jaxem.kernels.xla.layout import ROWS_FIRST, Layout, materialise, sum_rows
-from jaxem.precision import einsum, matmul
+from jaxem.precision import einsum, impossible, matmul
 from jaxem.trees import any_in_batch, size_in_bytes, working_dtype
 
 Sums = Float[Array, "components features"]

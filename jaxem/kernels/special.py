@@ -14,22 +14,14 @@ from jax import lax
 from jax.scipy.special import digamma, gammaln
 from jaxtyping import Array
 
+from jaxem.precision import impossible
+
 # From here on, five terms of the asymptotic series are exact in float64.
 _LARGE = 16
 _BERNOULLI_NUMBERS = np.array([1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66])
 _ORDERS = 2 * np.arange(1, 6)
 _SMALL_STIRLING = np.array([math.lgamma(n + 1) - n * math.log(max(n, 1)) + n for n in range(_LARGE)])
 _NEWTON_STEPS = 6
-
-
-def impossible(dtype: jnp.dtype) -> float:
-    """Stands for minus the logarithm of zero. Times a count of zero it is zero, where infinity would give NaN."""
-    return float(jnp.finfo(dtype).max) ** 0.5
-
-
-def infinite_if_impossible(log_prob: Array, weight: Array | float = 1.0) -> Array:
-    """For a row, or a sum over rows of at least this weight."""
-    return jnp.where(log_prob / weight < -impossible(log_prob.dtype) / 2, -jnp.inf, log_prob)
 
 
 def safe_log(values: Array) -> Array:

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Params
-from jaxem.kernels.special import infinite_if_impossible
 from jaxem.kernels.xla.layout import Logits
 from jaxem.models.scoring import Scorer, score
+from jaxem.precision import infinite_if_impossible
 from jaxem.trees import first_largest
 
 T = TypeVar("T")

@@ -24,11 +24,10 @@ from jaxem.families.family import Family
 from jaxem.families.mass import at_an_end, root_chart, say
 from jaxem.families.priors import Dirichlet, Prior
 from jaxem.kernels.chain import Chain
-from jaxem.kernels.special import infinite_if_impossible
 from jaxem.kernels.xla.layout import ROWS_FIRST
 from jaxem.models.components import Components, as_probabilities, averaging_one, without_traces
 from jaxem.models.scoring import Scorer, score, score_blocks, score_dataset, write
-from jaxem.precision import matmul
+from jaxem.precision import infinite_if_impossible, matmul
 from jaxem.trees import divide_or, working_dtype
 
 # The restarts take turns at these shares of extra probability for staying in a state.
