@@ -47,8 +47,8 @@ def counts(rates):
 )
 def test_groups_of_unlike_scales_are_found_from_most_keys(family, x, truth):
     model = jaxem.Mixture(family, 3)
-    fits = (jaxem.fit(model, x, key=jax.random.key(seed)) for seed in range(10))
-    assert sum(adjusted_rand_score(model.predict(fit.params, x), truth) > 0.99 for fit in fits) >= 7
+    fits = (jaxem.fit(model, x, key=jax.random.key(seed), n_init=8) for seed in range(10))
+    assert sum(adjusted_rand_score(model.predict(fit.params, x), truth) > 0.99 for fit in fits) >= 8
 
 
 def test_a_start_takes_numpy_arrays():
