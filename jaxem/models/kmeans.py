@@ -11,8 +11,8 @@ from jaxem.trees import choose, divide_or, first_largest, one_hot
 
 # EM goes on from where these leave off, so they need not converge.
 _LLOYD_STEPS = 10
-# Centres are moved at most this many times, and only where there are enough for the seeds to miss a cluster often.
-_MOVES, _MANY_PARTS = 12, 6
+# Centres are moved at most this many times.
+_MOVES = 12
 # With so many draws by weight, a seed seldom misses a group that has a third of the rows.
 EVEN_TRIALS = 6
 # Up to this K × D, distances come from differences, which resolve narrow clusters that lie far apart.
@@ -33,20 +33,21 @@ def seed(
 ) -> Labels:
     """Each centre is the best of a few rows, drawn by their squared distance from the centres so far.
 
-    That spends them on wide groups and outliers. With `relative`, the last `EVEN_TRIALS` compete too, which are drawn
-    by weight alone, and a row's gain counts as a share of its distance. Narrow groups then have as much say.
+    That spends them on wide groups and outliers. With `relative`, every other centre may also be one of the last
+    `EVEN_TRIALS`, which are drawn by weight alone, and a row's gain counts as a share of its distance. Narrow groups
+    then have as much say.
     """
     even = jnp.arange(uniforms.shape[1]) >= uniforms.shape[1] - EVEN_TRIALS
     even_ends = jnp.cumsum(weights)
 
     def add_centre(part: Array, carry: tuple[Array, Labels]) -> tuple[Array, Labels]:
         nearest, labels = carry
-        first = part == 0
+        first, shares = part == 0, relative & (part % 2 == 1)
         ends = jnp.where(even[:, None], even_ends, jnp.cumsum(weights * jnp.where(first, 1, nearest)))
         candidates = z[:, jnp.minimum((ends <= uniforms[part, :, None] * ends[:, -1:]).sum(1), len(weights) - 1)].T
-        counted = jnp.where(relative, divide_or(weights, nearest, 0), weights)
+        counted = jnp.where(shares, divide_or(weights, nearest, 0), weights)
         costs = matmul(jnp.clip(_distances(candidates, z), 0, nearest), counted)
-        best = jnp.where(first, 0, jnp.argmin(jnp.where(even & ~jnp.asarray(relative), jnp.inf, costs)))
+        best = jnp.where(first, 0, jnp.argmin(jnp.where(even & ~shares, jnp.inf, costs)))
         distance = _distances(candidates[best][None], z)[0]
         return jnp.minimum(nearest, distance), jnp.where(distance < nearest, part, labels)
 
@@ -54,49 +55,58 @@ def seed(
     return lax.fori_loop(0, used, add_centre, start)[1]
 
 
+def part_sums(labels: Labels, values: Float[Array, "rows columns"], weights: Array, n_parts: int) -> Array:
+    """(parts, columns) The weighted sum of each part's values."""
+    return Rows((labels, values), weights).sum(
+        lambda c, w: sum_rows("kn,nd->kd", one_hot(c[0], w, n_parts), c[1]), _row_bytes(values.T, n_parts)
+    )
+
+
+def part_means(z: Columns, weights: Array, labels: Labels, n_parts: int) -> tuple[Array, Array]:
+    """Each part's mass (parts, 1) and mean (parts, dims)."""
+    sums = part_sums(labels, jnp.pad(z.T, ((0, 0), (0, 1)), constant_values=1), weights, n_parts)
+    return sums[:, -1:], divide_or(sums[:, :-1], sums[:, -1:], 0)
+
+
+def _row_bytes(z: Columns, n_parts: int) -> int:
+    return 2 * (n_parts + len(z)) * z.itemsize
+
+
+def _distances_to_used(centres: Array, chunk: Array, used: Array | int) -> Array:
+    distances = _distances(centres, chunk.T)
+    return (
+        distances if isinstance(used, int) else jnp.where(jnp.arange(len(centres))[:, None] < used, distances, jnp.inf)
+    )
+
+
+def lloyd(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Array | bool, used: Array | int) -> Labels:
+    """If `wanted`, gives each row to the nearest mean of the first `used` parts, again and again."""
+
+    def step(carry: tuple[Array, Labels]) -> tuple[Array, Labels]:
+        left, labels = carry
+        centres = part_means(z, weights, labels, n_parts)[1]
+        nearest = Rows(z.T).map(lambda c: first_largest(-_distances_to_used(centres, c, used)), _row_bytes(z, n_parts))
+        return jnp.where((nearest == labels).all(), 0, left - 1), nearest
+
+    return lax.while_loop(lambda carry: carry[0] > 0, step, (jnp.where(wanted, _LLOYD_STEPS, 0), labels))[1]
+
+
 def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Array | bool, used: Array | int) -> Labels:
-    """Lloyd's steps, which cannot carry a centre across a gap. So between them, the centres that would be missed
-    least move into the parts that fit worst. A move that does not help is undone, and the next is half the size."""
-    x, cost = z.T, 2 * (n_parts + len(z)) * z.itemsize
-
-    unused = jnp.arange(n_parts) >= used
-
-    def distances_to(centres: Array, chunk: Array) -> Array:
-        distances = _distances(centres, chunk.T)
-        return distances if isinstance(used, int) else jnp.where(unused[:, None], jnp.inf, distances)
-
-    def part_sums(labels: Labels, values: Array) -> Array:
-        return Rows((labels, values), weights).sum(
-            lambda c, w: sum_rows("kn,nd->kd", one_hot(c[0], w, n_parts), c[1]), cost
-        )
-
-    def centres_of(labels: Labels) -> Array:
-        sums = part_sums(labels, jnp.pad(x, ((0, 0), (0, 1)), constant_values=1))
-        return divide_or(sums[:, :-1], sums[:, -1:], 0)
-
-    def lloyd(labels: Labels) -> Labels:
-        def step(carry: tuple[Array, Labels]) -> tuple[Array, Labels]:
-            left, labels = carry
-            centres = centres_of(labels)
-            nearest = Rows(x).map(lambda chunk: first_largest(-distances_to(centres, chunk)), cost)
-            return jnp.where((nearest == labels).all(), 0, left - 1), nearest
-
-        return lax.while_loop(lambda carry: carry[0] > 0, step, (jnp.where(wanted, _LLOYD_STEPS, 0), labels))[1]
-
-    if n_parts < _MANY_PARTS:
-        return lloyd(labels)
+    """Lloyd's steps cannot carry a centre across a gap. So between them, the centres that would be missed least move
+    into the parts that fit worst. A move that does not help is undone, and the next is half the size."""
+    x, unused = z.T, jnp.arange(n_parts) >= used
 
     def assess(labels: Labels) -> tuple[Array, Array, Labels]:
         """Each part's squared error, what dissolving it would add, and each row's next best part."""
-        centres = centres_of(labels)
+        centres = part_means(z, weights, labels, n_parts)[1]
 
         def two_nearest(chunk: tuple[Array, Labels]) -> tuple[Array, Labels]:
-            distances, own = distances_to(centres, chunk[0]), one_hot(chunk[1], 1, n_parts) > 0
+            distances, own = _distances_to_used(centres, chunk[0], used), one_hot(chunk[1], 1, n_parts) > 0
             others, error = jnp.where(own, jnp.inf, distances), jnp.where(own, distances, 0).sum(0)
             return jnp.stack([error, jnp.nan_to_num(others.min(0) - error, posinf=0)], axis=1), first_largest(-others)
 
-        costs, runner_up = Rows((x, labels)).map(two_nearest, cost)
-        errors, use = part_sums(labels, costs).T
+        costs, runner_up = Rows((x, labels)).map(two_nearest, _row_bytes(z, n_parts))
+        errors, use = part_sums(labels, costs, weights, n_parts).T
         return errors, use, runner_up
 
     def move(assessed: tuple, count: Array) -> Labels:
@@ -108,7 +118,7 @@ def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Arr
 
     def attempt(carry: tuple) -> tuple:
         moves, count, trial, best = carry
-        trial = lloyd(trial)
+        trial = lloyd(z, weights, trial, n_parts, wanted, used)
         found = (trial, *assess(trial))
         better = (moves == 0) | (found[1].sum() < best[1].sum())
         best, count = choose(better, found, best), jnp.where(better, count, count // 2) * (used > 1)

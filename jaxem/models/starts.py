@@ -6,6 +6,8 @@ No one kind of start finds the best optimum on all data, so the restarts cycle t
 1. such seeds, unrefined, for groups of unlike widths: their gains are relative, and no outlier sets a column's scale;
 2. k-means++ on whitened columns;
 3. a random partition.
+
+Unless the parts are very many, the first three make several times too many, and merge them.
 """
 
 import math
@@ -21,11 +23,14 @@ from jaxem.data.rows import Rows
 from jaxem.data.summaries import Largest
 from jaxem.kernels.linalg import factor
 from jaxem.kernels.xla.layout import ROWS_FIRST
-from jaxem.models.kmeans import EVEN_TRIALS, Columns, Labels, refine, seed
+from jaxem.models.kmeans import EVEN_TRIALS, Columns, Labels, lloyd, refine, seed
+from jaxem.models.merging import merge
 from jaxem.precision import einsum, matmul
 from jaxem.trees import divide_or, working_dtype
 
 _KINDS = _REFINED, _ROBUST, _WHITENED, _RANDOM = range(4)
+# Twice as many seeds found the best fit less often, and eight times no more often. Merging takes cubic time.
+_SEEDS_PER_PART, _MOST_MERGED = 4, 64
 # Wider data is only standardised: a diagonal model should never pay for a D × D matrix.
 _MOST_WHITENED_DIMS = 256
 # Added to the correlation matrix, so that whitening does not blow up rounding errors in collinear columns.
@@ -51,12 +56,17 @@ def partition(
     """
     kind, trials = index % len(_KINDS), 2 + int(math.log(n_parts))
     used = n_parts if active is None else jnp.asarray(active, int)
-    uniforms = jax.random.uniform(key, (len(x) + n_parts * (trials + EVEN_TRIALS),), jnp.float32)
-    by_row, far, even = jnp.split(uniforms, [len(x), len(x) + n_parts * trials])
+    spare = _SEEDS_PER_PART if n_parts <= _MOST_MERGED else 1
+    room, n_seeds = spare * n_parts, jnp.where(kind == _RANDOM, 0, spare * used)
+    uniforms = jax.random.uniform(key, (len(x) + room * (trials + EVEN_TRIALS),), jnp.float32)
+    by_row, draws = uniforms[: len(x)], uniforms[len(x) :].reshape(room, -1)
     z = _standardise(x, weights, kind) if own_scales else (x - x.mean(0)).T
-    draws = jnp.hstack([far.reshape(n_parts, -1), even.reshape(n_parts, -1)])
-    labels = seed(draws, z, weights, used, kind == _ROBUST)
-    labels = refine(z, weights, labels, n_parts, kind == _REFINED, used)
+    labels = seed(draws, z, weights, n_seeds, kind == _ROBUST)
+    if spare > 1:
+        labels = lloyd(z, weights, labels, room, kind == _REFINED, spare * used)
+        labels = merge(z, weights, labels, room, n_seeds, used)
+    else:
+        labels = refine(z, weights, labels, n_parts, kind == _REFINED, used)
     return jnp.where(kind == _RANDOM, (by_row * used).astype(labels.dtype), labels)
 
 

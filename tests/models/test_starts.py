@@ -6,16 +6,24 @@ from sklearn.metrics import adjusted_rand_score
 
 import jaxem
 from jaxem.data.rows import Rows
+from jaxem.models.merging import merge
 from jaxem.models.starts import farthest_rows, partition
 from tests.support import KEY, blobs, mixture
 
 
-def test_the_first_start_finds_every_one_of_many_clusters_where_seeds_alone_do_not():
-    X, truth, _ = blobs(4000, 40, 30, spread=2.0)
-    labels = jax.jit(lambda seed, index: partition(jax.random.key(seed), jnp.array(X), jnp.ones(len(X)), 30, index))
-    refined, seeded = ([adjusted_rand_score(labels(seed, index), truth) for seed in range(5)] for index in (0, 1))
-    assert min(refined) > 0.99
-    assert max(seeded) < 0.9
+@pytest.mark.parametrize("count", [30, pytest.param(70, marks=pytest.mark.slow)], ids=["merged", "moved"])
+def test_the_first_start_finds_every_one_of_many_clusters(count):
+    X, truth, _ = blobs(4000, 40, count, spread=2.0)
+    labels = jax.jit(lambda seed: partition(jax.random.key(seed), jnp.array(X), jnp.ones(len(X)), count, 0))
+    assert min(adjusted_rand_score(labels(seed), truth) for seed in range(5)) > 0.99
+
+
+def test_mergers_join_the_pieces_of_a_wide_group_before_two_narrow_ones_and_use_up_empty_parts():
+    x = np.float32(np.array([0, 3, 300])[THIRDS] + np.array([0.1, 0.1, 50])[THIRDS] * NOISE[:, 0])
+    pieces = np.digitize(x, [-99, -98, 1.5, 50, 250, 300, 350])
+    for z in (x[None], np.stack([x, 0 * x])):  # A constant column changes nothing.
+        labels = merge(jnp.array(z), jnp.ones(3000), jnp.array(pieces), 12, 8, 3)
+        np.testing.assert_array_equal(labels, THIRDS)
 
 
 def test_the_farthest_rows_of_a_long_chunk_are_found_wherever_they_lie():
