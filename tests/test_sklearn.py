@@ -182,3 +182,29 @@ def test_bic_is_scikit_learns_and_ignores_rows_with_no_values():
     ours = GaussianMixture(1, n_init=1).fit(X)
     expected = mixture.GaussianMixture(1, reg_covar=0).fit(X).bic(X)
     assert [ours.bic(X), ours.bic(np.r_[X, X * np.nan])] == pytest.approx([expected] * 2, rel=1e-9)
+
+
+@pytest.mark.parametrize("covariance", ["full", *(pytest.param(name, marks=slow) for name in ("tied", "spherical"))])
+def test_precisions_are_enough_as_a_start_or_set_by_hand(covariance):
+    given = {"n_components": 3, "covariance_type": covariance, "tol": 1e-3, "reg_covar": 1e-2, "n_init": 1}
+    given |= {"precisions_init": mixture.GaussianMixture(**given, random_state=1).fit(X).precisions_, "max_iter": 200}
+    ours, other = (kind(**given, random_state=0).fit(X) for kind in (GaussianMixture, mixture.GaussianMixture))
+    assert_alike(ours, other)
+    by_hand = GaussianMixture(3, covariance_type=covariance)
+    vars(by_hand).update({name: getattr(other, name) for name in ("weights_", "means_", "precisions_cholesky_")})
+    assert by_hand.score(X) == pytest.approx(other.score(X))
+
+
+@slow
+def test_given_means_are_followed_in_a_column_of_small_units():
+    z = np.repeat([0, 1], 250)
+    for rng in map(np.random.default_rng, range(40)):
+        x = np.c_[rng.normal(5e4, 3e4, 500), rng.normal(0.2 + 0.5 * z, 0.05)]
+        labels = GaussianMixture(2, means_init=[[5e4, 0.2], [5e4, 0.7]], random_state=0).fit_predict(x)
+        assert (labels == z).mean() > 0.99
+
+
+def test_a_score_ignores_what_a_row_of_weight_zero_holds():
+    other = mixture.GaussianMixture(3, random_state=0).fit(X)
+    score = GaussianMixture.from_sklearn(other).score(np.r_[X, [[np.inf] * 3]], sample_weight=np.r_[np.ones(250), 0])
+    assert score == pytest.approx(other.score(X))

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from sklearn import config_context
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
@@ -133,20 +134,23 @@ class Estimator(BaseEstimator, ABC):
 
     def predict(self, X: Any) -> np.ndarray:
         """(N,) The most probable component of each row."""
-        return self._scored(FiniteLatent.predict, X).astype(np.intp, copy=False)
+        return self._scored(FiniteLatent.predict, self._to_score(X)).astype(np.intp, copy=False)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """(N, K) The probability of each component, given each row."""
-        return self._scored(FiniteLatent.posterior, X)
+        return self._scored(FiniteLatent.posterior, self._to_score(X))
 
     def score_samples(self, X: Any) -> np.ndarray:
         """(N,) The log-likelihood of each row."""
-        return self._scored(FiniteLatent.log_prob, X)
+        return self._scored(FiniteLatent.log_prob, self._to_score(X))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean log-likelihood of the rows."""
-        scores = self.score_samples(X).astype(float)
-        check_weights(weights := as_arrays(scores, sample_weight).weighted().weights)
+        X = self._to_score(X)
+        check_weights(weights := as_arrays(X, sample_weight, table=True).weighted().weights)
+        # A row of weight zero may hold anything, so a real one stands in for it.
+        X = X if weights.all() else np.where(weights[:, None] > 0, X, X[weights.argmax()])
+        scores = self._scored(FiniteLatent.log_prob, X).astype(float)
         return float(np.average(np.where(weights > 0, scores, 0), weights=weights))
 
     def to_jaxem(self) -> tuple[Any, Any]:
@@ -219,9 +223,13 @@ class Estimator(BaseEstimator, ABC):
             X = X[np.searchsorted(ends, (np.arange(count) + 0.5) / count * ends[-1])]
         X = np.where(np.isnan(X), np.nanmean(X, axis=0), X) if np.isnan(X.min()) else X
         given = {name: value for name, value in self.get_params().items() if value is not None}
-        usual = {"reg_covar": 1e-6 * float(X.var(0, dtype=float).max() or 1)}
+        variances = X.var(0, dtype=float)
+        usual = {"reg_covar": 1e-6 * np.where(np.ptp(X, axis=0) > 0, variances, 1).astype(X.dtype)}
         once = {"max_iter": 0, "n_init": 1, "random_state": rng, "warm_start": False, "verbose": 0}
-        start = self._theirs(**usual | given | once).fit(X)
+        start = self._theirs(**usual | given | once)
+        start.covariances_ = None  # Given precisions, it sets none before its first step.
+        with config_context(skip_parameter_validation=True):  # It would refuse a reg_covar for each column.
+            start.fit(X)
         start.weights_ = start.weights_ / start.weights_.sum()  # A start from single rows leaves them at 1 / N.
         return self._params_of(start)
 
@@ -238,10 +246,11 @@ class Estimator(BaseEstimator, ABC):
         dataset = dataset._replace(columns=None if names is None else tuple(names))
         return dataset.padded(max(rounded_up(len(X), 4), _SHORTEST)) if padded and len(X) <= _PADDED_ROWS else dataset
 
-    def _scored(self, method: Any, X: Any) -> np.ndarray:
+    def _to_score(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = self._validated(X, reset=False)
+        return self._validated(X, reset=False)
 
+    def _scored(self, method: Any, X: np.ndarray) -> np.ndarray:
         def scores(family: Gaussian) -> np.ndarray:
             with jax.enable_x64(np.result_type(X, self.means_) == np.float64):
                 dataset = self._dataset(X, padded=jax.default_backend() != "cpu")  # The CPU's scoring pads by itself.

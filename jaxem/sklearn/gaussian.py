@@ -59,14 +59,19 @@ class GaussianMixture(Estimator, mixture.GaussianMixture):
 
     def bic(self, X: Any) -> float:
         """The Bayesian information criterion. A row with no values does not count."""
-        total = self.score_samples(X).sum(dtype=float)
-        return float(self._n_parameters() * np.log(is_seen(self._validated(X, reset=False)).sum()) - 2 * total)
+        X = self._to_score(X)
+        total = self._scored(Mixture.log_prob, X).sum(dtype=float)
+        return float(self._n_parameters() * np.log(is_seen(X).sum()) - 2 * total)
 
     def _model(self, family: Gaussian, fitted: bool) -> Mixture:
         return Mixture(family, self.n_components)
 
     def _params_of(self, fitted: Any) -> MixtureParams:
-        return MixtureParams(fitted.weights_, GaussianParams(fitted.means_, fitted.covariances_))
+        covariances: Any = getattr(fitted, "covariances_", None)
+        if covariances is None:  # scikit-learn needs only the precisions, whether they are given or set by hand.
+            factors = np.asarray(fitted.precisions_cholesky_, float)
+            covariances = np.linalg.inv(factors @ factors.mT) if self._family().structure.correlated else factors**-2
+        return MixtureParams(fitted.weights_, GaussianParams(fitted.means_, covariances))
 
     def _store(self, params: MixtureParams) -> None:
         self.weights_ = np.array(params.weights)
