@@ -63,3 +63,16 @@ def test_damaged_foreign_and_newer_files_are_named(tmp_path):
     refused("version 2, which is newer")
     np.savez(path, jaxem=json.dumps({"version": 1, "kind": "model", "model": {"class": "fit", "fields": {}}}))
     refused("needs a newer jaxem")
+
+
+@pytest.mark.parametrize("covariance", COVARIANCES)
+def test_a_float64_fit_of_timestamps_is_kept_whole_and_not_scored_in_float32(covariance, tmp_path):
+    given = start_near(CENTRES, covariance)
+    means = 1.7e9 + 0.3 + CENTRES
+    jaxem.save(
+        tmp_path / "model", mixture(covariance, 2), given._replace(components=given.components._replace(means=means))
+    )
+    model, params = jaxem.load(tmp_path / "model")
+    np.testing.assert_array_equal(params.components.means, means)
+    with pytest.raises(ValueError, match="float32 rounds column 0 to steps of about 128"):
+        model.predict(params, means[:1])

@@ -14,6 +14,7 @@ from jaxem.data.rows import Rows
 from jaxem.engine.model import Params
 from jaxem.models.finite import FiniteLatent, from_logits
 from jaxem.models.scoring import score
+from jaxem.precision import infinite_if_impossible
 from jaxem.trees import is_traced
 
 _LOG_JOINT = from_logits(jnp.transpose)
@@ -62,15 +63,14 @@ def decompose(model: FiniteLatent, params: Params, data: Any, q: Any, sample_wei
 def _totals(log_joint: Array, q: Array, weights: Array | None) -> Decomposition:
     def sums(chunk: tuple[Array, Array], weights: Array) -> Decomposition:
         log_joint, q = chunk
-        log_q = jnp.log(jnp.where(q > 0, q, 1))
+        log_joint, log_q = infinite_if_impossible(log_joint), jnp.log(jnp.where(q > 0, q, 1))
+        log_probs = jax.nn.logsumexp(log_joint, axis=1, keepdims=True)
 
         def expected(values: Array) -> Array:
-            return (weights[:, None] * q * jnp.where(q > 0, values, 0)).sum()
+            return (weights[:, None] * q * jnp.where((q > 0) & (weights[:, None] > 0), values, 0)).sum()
 
-        log_likelihood = (weights * jax.nn.logsumexp(log_joint, axis=1)).sum()
-        return Decomposition(
-            log_likelihood, expected(log_joint - log_q), expected(log_q - jax.nn.log_softmax(log_joint))
-        )
+        log_likelihood = (weights * jnp.where(weights > 0, log_probs[:, 0], 0)).sum()
+        return Decomposition(log_likelihood, expected(log_joint - log_q), expected(log_q - (log_joint - log_probs)))
 
     # One chunk: q is in memory anyway, and an infinite term would turn a compensated sum into NaN.
     return Rows((log_joint, q), weights, chunk_size=len(q)).sum(sums, 1)

@@ -20,7 +20,7 @@ WEIGHT_RANGE = 1e20
 _BLOCK = 1 << 16
 # Rounding is judged on this many evenly spread rows.
 _ROUNDING_ROWS = 2048
-_USE_FLOAT64 = 'enable float64 with jax.config.update("jax_enable_x64", True)'
+USE_FLOAT64 = 'enable float64 with jax.config.update("jax_enable_x64", True)'
 
 
 def blocks(dataset: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -74,6 +74,18 @@ def check_total_weight(total: float, n_used: int) -> None:
         raise ValueError(f"sample_weight averages {mean:.3g}. Divide it by its mean, which changes no estimate.")
 
 
+def check_counts_rows(dataset: Dataset) -> None:
+    """Refuses weights that were scaled to add up to one, since a prior would outweigh all the rows."""
+    if dataset.weights is None or not dataset.whole or is_traced(dataset.weights):
+        return
+    weights = on_host(dataset.weights)
+    if abs(weights.sum(dtype=np.float64) - 1) < 1e-3 and (n_used := np.count_nonzero(weights)) > 1:
+        raise ValueError(
+            "sample_weight adds up to 1. Against a prior a weight counts as that many rows, so all the data would "
+            f"count as one. Multiply it by the number of rows, {n_used:,}."
+        )
+
+
 def refuse(dataset: Dataset, is_bad: Callable[[np.ndarray], np.ndarray], why: str) -> None:
     """Raises at the first entry that `is_bad` marks in a matrix of rows. `why` goes on from its value and place."""
     for path, leaf in jax.tree.leaves_with_path(dataset.data):
@@ -90,7 +102,7 @@ def check_finite(dataset: Dataset, missing: bool = False, cure: str = "") -> Non
     limit = np.sqrt(np.finfo(working_dtype()).max, dtype=np.float64) / 1e4
     advice = f". Drop the row, fill it in, or give it a sample_weight of zero.{cure}"
     refuse(dataset, lambda rows: ~np.isfinite(rows) & ~(np.isnan(rows) & missing), advice)
-    otherwise = f", or {_USE_FLOAT64}" if working_dtype() == np.float32 else ""
+    otherwise = f", or {USE_FLOAT64}" if working_dtype() == np.float32 else ""
     advice = f", which is too large to square. Rescale the column{otherwise}."
     refuse(dataset, lambda rows: np.abs(rows.astype(np.float64)) >= limit, advice)
 
@@ -127,7 +139,7 @@ def check_spread(dataset: Dataset) -> None:
     for column in np.flatnonzero((largest > 0) & (largest < limit))[:1]:
         raise ValueError(
             f"The data in {dataset.column_label(column)} is at most {largest[column]:.3g}, which is too small to "
-            f"square. Rescale the column, or {_USE_FLOAT64}."
+            f"square. Rescale the column, or {USE_FLOAT64}."
         )
 
 
@@ -135,7 +147,7 @@ def check_range(dataset: Dataset, dtype: np.dtype) -> None:
     """Refuses a cast that would overflow."""
     limits = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype)
     if not limits.min <= np.fmin.reduce(dataset.data, None) <= np.fmax.reduce(dataset.data, None) <= limits.max:
-        advice = f", which is too large for {dtype}. Rescale the column, or {_USE_FLOAT64}."
+        advice = f", which is too large for {dtype}. Rescale the column, or {USE_FLOAT64}."
         refuse(dataset, lambda rows: np.isfinite(rows) & ((rows < limits.min) | (rows > limits.max)), advice)
 
 
@@ -154,7 +166,7 @@ def check_rounding(dataset: Dataset, dtype: np.dtype) -> None:
         if (step := _blur(values[np.isfinite(values)], dtype)) > 0:
             raise ValueError(
                 f"{dtype} rounds {dataset.column_label(index)} to steps of about {step:.3g}, which is too coarse "
-                f"for its spread. Subtract an offset from the column, such as its minimum, or {_USE_FLOAT64}."
+                f"for its spread. Subtract an offset from the column, such as its minimum, or {USE_FLOAT64}."
             )
 
 

@@ -105,6 +105,7 @@ class Batches:
                     continue
                 self._first = self._first or batch.rows(np.zeros(0, int))
                 batch.check_like(self._first)
+                self._first = self._first._replace(columns=self._first.columns or batch.columns)
             seen += batch.n_rows
             if self.n_rows is not None and seen > self.n_rows:
                 break

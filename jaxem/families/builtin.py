@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxem.data.checks import USE_FLOAT64
 from jaxem.data.convert import as_floats
 from jaxem.data.memory import check_fits
 from jaxem.engine.model import Params, Stats
 from jaxem.families.family import Responsibilities, Table
 from jaxem.families.fixed import check_names, held
+from jaxem.families.floor import CONSTANT_VARIANCE
 from jaxem.families.hooked import Hooked
 from jaxem.families.priors import Weak
 from jaxem.trees import is_traced, take, working_dtype
@@ -41,6 +43,10 @@ class BuiltIn(Hooked):
     @abstractmethod
     def check_values(self, params: Params) -> None:
         """Raises where these NumPy arrays are not valid parameters."""
+
+    def variances(self, params: Params) -> np.ndarray | None:
+        """If the first field is the means, the columns' variances about them, in a shape that broadcasts."""
+        return None
 
     def dims(self, params: Params) -> int:
         """The columns of the data that these parameters are for."""
@@ -93,7 +99,7 @@ class BuiltIn(Hooked):
     def check_params(self, params: Params, n_components: int, dims: int | None) -> Params:
         if not isinstance(params, self.params_type):
             raise TypeError(f"The components must be jaxem.{self.params_type.__name__}, not {type(params).__name__}.")
-        names = params._fields
+        names, given = params._fields, params[0]
         params = self.params_type(*map(as_floats, params, names))
         if params[0].ndim < 2 or len(params[0]) != n_components:
             raise ValueError(f"{names[0]} must have shape ({n_components}, D), not {params[0].shape}.")
@@ -103,7 +109,9 @@ class BuiltIn(Hooked):
             if value.shape != shape:
                 raise ValueError(f"{name} must have shape {shape} for {self!r}, not {value.shape}.")
         if not is_traced(params):
-            self.check_values(self.params_type(*map(np.asarray, params)))
+            self.check_values(values := self.params_type(*map(np.asarray, params)))
+            if dims is not None and given is not params[0] and (variances := self.variances(values)) is not None:
+                _check_means(np.asarray(given), variances)
         return params
 
 
@@ -111,3 +119,17 @@ def check_positive(params: Any, *names: str) -> None:
     for name in names:
         if not getattr(params, name).min() > 0:
             raise ValueError(f"{name} must be above zero.")
+
+
+def _check_means(means: np.ndarray, variances: np.ndarray) -> None:
+    """Refuses means (K, D) from a finer precision, where the working one would blur every component in some column."""
+    rounded = means.astype(working_dtype())
+    steps = np.spacing(np.abs(rounded))
+    blurred = (rounded != means).any(0) & (4 * steps > np.sqrt(variances)).all(0)
+    # Rows and means round alike in a constant column, which has no spread of its own.
+    constant = (np.ptp(means, axis=0) == 0) & (variances < 2 * CONSTANT_VARIANCE).all(0)
+    for column in np.flatnonzero(blurred & ~constant)[:1]:
+        raise ValueError(
+            f"{rounded.dtype} rounds column {column} to steps of about {steps[:, column].max():.3g}, which is too "
+            f"coarse for these parameters. Subtract an offset from the column and its means, or {USE_FLOAT64}."
+        )

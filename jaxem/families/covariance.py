@@ -38,7 +38,7 @@ class Structure(NamedTuple):
         return each * (1 if self.shared else components)
 
     def check(self, covariances: np.ndarray) -> None:
-        if not (covariances.diagonal(0, -2, -1) if self.correlated else covariances).min() > 0:
+        if not self.variances(covariances).min() > 0:
             raise ValueError("covariances must be positive definite, but a variance is zero or negative.")
         if not self.correlated:
             return
@@ -56,6 +56,11 @@ class Structure(NamedTuple):
         if self.isotropic:
             return jnp.repeat(covariances[:, None], dims, axis=1)
         return covariances[None] if self.shared else covariances
+
+    def variances(self, covariances: np.ndarray) -> np.ndarray:
+        """On the host, in a shape that broadcasts to (K, D)."""
+        own = covariances.diagonal(0, -2, -1) if self.correlated else covariances
+        return own.reshape(1 if self.shared else len(own), -1)
 
     def from_matrices(self, matrices: Array) -> Array:
         """The covariances in this structure's shape, from K full matrices."""

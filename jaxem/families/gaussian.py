@@ -346,6 +346,9 @@ class Gaussian(BuiltIn):
             params = params._replace(covariances=self.structure.from_matrices(given) if given.ndim == 3 else given)
         return super().check_params(params, n_components, dims)
 
+    def variances(self, params: GaussianParams) -> np.ndarray:
+        return self.structure.variances(np.asarray(params.covariances))
+
     def check_values(self, params: GaussianParams) -> None:
         self.structure.check(np.asarray(params.covariances))
 

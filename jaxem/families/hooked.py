@@ -16,7 +16,7 @@ from jaxem.data.rows import Rows
 from jaxem.engine.model import Health, Params, Stats
 from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.family import Family, PerComponent, Responsibilities, Table
-from jaxem.families.mass import health
+from jaxem.families.mass import health, topped_up
 from jaxem.trees import one_hot, size_in_bytes
 
 T = TypeVar("T")
@@ -81,8 +81,8 @@ class Hooked(Family):
 
     def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> Params:
         """Parameters from a hard partition. The weights average one, and a part may be empty."""
-        # One more row, spread over the whole sample, keeps each start off the boundary, where EM would stay.
-        return self.init(x, (one_hot(labels, weights, n_components) + weights / weights.sum()).T)
+        # One more row keeps each start off the boundary, where EM would stay.
+        return self.init(x, topped_up(one_hot(labels, weights, n_components), weights, 1))
 
     def evaluator(self, params: Params) -> Evaluator:
         def evaluate(x: Table) -> Evaluated:

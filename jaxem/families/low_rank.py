@@ -261,6 +261,9 @@ class LowRankGaussian(BuiltIn):
         whole = components * math.comb(dims + 1, 2)
         return means, min(loadings - components * math.comb(self.n_factors, 2), whole - noise), noise
 
+    def variances(self, params: LowRankParams) -> np.ndarray:
+        return self._structure.variances(np.asarray(params.noise_variances)) + np.square(params.loadings).sum(2)
+
     def check_values(self, params: LowRankParams) -> None:
         check_positive(params, "noise_variances")
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxem.engine.model import Chart, Health
-from jaxem.families.family import PerComponent
+from jaxem.families.family import PerComponent, Responsibilities
 from jaxem.kernels.special import safe_sqrt
 
 # A component with fewer rows than this is reported as empty.
@@ -16,6 +16,11 @@ EMPTY_ROWS = 0.01
 def say(weights: PerComponent) -> PerComponent:
     """How much each component counts in a chart: its weight, and a little more so that a small one is not ignored."""
     return weights + 0.01 / len(weights)
+
+
+def topped_up(members: Array, weights: Array, rows: Any) -> Responsibilities:
+    """A start's responsibilities: each part's `members` (K, N), and so many more rows, spread over the whole sample."""
+    return (members + rows * weights / weights.sum()).T
 
 
 def root_chart(rates: Array, weight: Array | float) -> Chart:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxem.data.dataset import Dataset
 from jaxem.families.family import Table
 from jaxem.families.tallies import Cells, Tallies, check_counts, check_sums, unless_counts
+from jaxem.kernels import draws
 from jaxem.kernels.xla.layout import entrywise
 
 # The total of a row, as far as the size of an M step goes. Too high a guess only makes a fit stop later.
@@ -60,10 +61,10 @@ class Multinomial(Tallies):
         return MultinomialParams(cells[:, 0])
 
     def sample(self, params: MultinomialParams, key: Array, labels: Int[Array, " rows"]) -> Int[Array, "rows dims"]:
-        return jax.random.multinomial(key, self.trials, params.probabilities[labels]).astype(int)
+        return draws.multinomial(key, int(self.trials), params.probabilities[labels])
 
     def simulate(self, params: MultinomialParams, key: Array, labels: Array, like: Table) -> Table:
-        return jax.random.multinomial(key, like.sum(1), params.probabilities[labels])
+        return draws.multinomial(key, like.sum(1), params.probabilities[labels])
 
     def check_values(self, params: MultinomialParams) -> None:
         check_sums(np.asarray(params.probabilities))

@@ -20,7 +20,7 @@ from jaxem.families.columns import ColumnSums
 from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.family import PerComponent, Responsibilities, Table
 from jaxem.families.least_squares import Residuals
-from jaxem.families.mass import health, say
+from jaxem.families.mass import health, say, topped_up
 from jaxem.kernels.linalg import diagonal, factor, with_diagonal
 from jaxem.kernels.xla.layout import BY_COMPONENT, materialise, sum_rows
 from jaxem.precision import matmul
@@ -32,8 +32,9 @@ Centres = Float[Array, "components columns"]
 _SPREAD = 1e-3
 # This many rows show where each component's predictors lie.
 _LANDMARKS = 2048
-# A predictor is redundant if those before it give it to within this many roundings.
-_ROUNDINGS = 16
+# A predictor is redundant if those before it give it to within this many roundings of their spreads, in the
+# arithmetic, and this many of their sizes, in the data. Whole numbers have none of the latter.
+_ROUNDINGS, _STORED_ROUNDINGS = 16, 2
 
 
 class LinearRegressionParams(NamedTuple):
@@ -148,7 +149,7 @@ class LinearRegression(BuiltIn):
     def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> LinearRegressionParams:
         members = one_hot(labels, weights, n_components)
         few = (members > 0).sum(1, keepdims=True) <= x.shape[1]
-        return self.init(x, (members + few * _SPREAD * weights / weights.sum()).T)
+        return self.init(x, topped_up(members, weights, few * _SPREAD))
 
     def repartition(self, key: Array, x: Table, weights: Array, labels: Array, n_parts: int, index: Any) -> Array:
         """Lines can cross, which no k-means shows. So every other start gives rows to lines through a few of them.
@@ -200,8 +201,10 @@ class LinearRegression(BuiltIn):
         (root,), (whiten,) = factor(with_diagonal(own, jnp.where(ridge > 0, diagonal(own) + ridge, 1)))
         # The sums over all rows show which predictors are nearly redundant, and the sample which are exactly so.
         suspect = (whiten * whiten * ridge).sum(1) > 0.25
-        sizes = jnp.hypot(means[:-1], jnp.sqrt(covariance.diagonal()[:-1]))
-        rounding = _ROUNDINGS * jnp.finfo(own.dtype).eps * jnp.linalg.norm(whiten * sizes, axis=1)
+        eps, x = jnp.finfo(own.dtype).eps, sample.reader(len(sample))(0)[0][:, :-1]
+        whole = ((x == jnp.round(x)) & (jnp.abs(x) <= 2 / eps)).all(0)
+        errors = _ROUNDINGS * jnp.sqrt(own[0].diagonal()) + _STORED_ROUNDINGS * jnp.abs(centre) * ~whole
+        rounding = eps * jnp.linalg.norm(whiten * errors, axis=1)
         redundant = suspect & (_unexplained(sample, centre) * whiten.diagonal() < rounding)
         # Unlike a stride, a shuffle cannot fall in step with groups that take turns.
         picks = np.sort(np.random.default_rng(0).permutation(len(sample))[:_LANDMARKS])

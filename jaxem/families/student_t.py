@@ -170,6 +170,9 @@ class StudentT(BuiltIn):
     def free_numbers(self, params: StudentTParams) -> tuple[int, ...]:
         return *self._normal.free_numbers(params.normal), int(np.size(params.df)) * (self.df is None)
 
+    def variances(self, params: StudentTParams) -> np.ndarray:
+        return self._normal.variances(params.normal)
+
     def check_values(self, params: StudentTParams) -> None:
         self._normal.check_values(params.normal)
         check_positive(params, "df")

@@ -14,7 +14,7 @@ from jaxem.families.columns import filled
 from jaxem.families.evaluator import Evaluated, Evaluator
 from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import PerComponent, Responsibilities, Table
-from jaxem.families.mass import at_an_end, root_chart, say
+from jaxem.families.mass import at_an_end, root_chart, say, topped_up
 from jaxem.families.priors import Dirichlet
 from jaxem.kernels.special import deviance, log_factorial, safe_log, stirling_of_count
 from jaxem.kernels.xla.layout import entrywise, sum_rows
@@ -32,8 +32,8 @@ _START_BLEND = 0.2
 
 def members_for_counts(labels: Array, weights: Array, n_parts: int) -> Responsibilities:
     """Only an empty part gets a share of all rows, whose counts may be far larger than its own."""
-    members = one_hot(labels, weights, n_parts).T
-    return members + (members.sum(0) == 0) * (weights / weights.sum())[:, None]
+    members = one_hot(labels, weights, n_parts)
+    return topped_up(members, weights, members.sum(1, keepdims=True) == 0)
 
 
 def unless_counts(x: Table, values: Array, most: Any = jnp.inf) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxem.compilation import Program
-from jaxem.data.convert import as_floats
+from jaxem.data.convert import as_floats, as_numbers
 from jaxem.data.dataset import Dataset, Labelled
 from jaxem.data.rows import Rows
 from jaxem.engine.inputs import as_rows, check_count
@@ -156,8 +156,9 @@ class FactorAnalysis:
     def check_params(self, params: FactorAnalysisParams, dataset: Dataset | None = None) -> FactorAnalysisParams:
         if not isinstance(params, FactorAnalysisParams):
             raise TypeError(f"params must be jaxem.FactorAnalysisParams, not {type(params).__name__}.")
-        params = FactorAnalysisParams(*map(as_floats, params, params._fields))
-        self._family.check_params(_stacked(params), 1, None if dataset is None else dataset.dims)
+        given = FactorAnalysisParams(*map(as_numbers, params, params._fields))
+        params = FactorAnalysisParams(*map(as_floats, given, params._fields))
+        self._family.check_params(_stacked(given), 1, None if dataset is None else dataset.dims)
         return params
 
     @property

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
@@ -44,8 +45,10 @@ def score(scorer: Scorer, model: Any, params: Params, data: Any, out: Any = None
 
 
 def score_dataset(scorer: Scorer, model: Any, params: Params, dataset: Dataset) -> Array:
-    shards = place(dataset._replace(weights=None), Placement())
-    arguments = freeze(model), accept_params(model, params, dataset)
+    arguments, data = (freeze(model), accept_params(model, params, dataset)), dataset.data
+    if dataset.weights is not None and is_traced(arguments):  # A NaN of no weight would still spoil a gradient.
+        data = Rows(*jax.tree.map(jnp.asarray, dataset[:2])).reader(dataset.n_rows)(0)[0]
+    shards = place(dataset._replace(data=data, weights=None), Placement())
     if eager := is_eager((shards, arguments)):
         make_room_to_compile()
     alone = eager and shards.mesh is None and len(pinned_devices((shards, arguments))) <= 1

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxem.data.checks import check_counts_rows
 from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset
 from jaxem.data.rows import Rows
@@ -255,6 +256,7 @@ class VariationalMixture(FiniteLatent):
         self.prior.checked(self.family.structure._replace(correlated=True), dims)
 
     def check_data(self, dataset: Dataset) -> None:
+        check_counts_rows(dataset)
         self.family.check_size(self.n_components, dataset.dims)
         self.family.check_data(dataset.bare())
 
@@ -264,8 +266,8 @@ class VariationalMixture(FiniteLatent):
     def check_params(self, params: VariationalParams, dataset: Dataset | None = None) -> VariationalParams:
         if not isinstance(params, VariationalParams):
             raise TypeError(f"params must be jaxem.VariationalParams, not {type(params).__name__}.")
+        self.family.check_params(params.normal, self.n_components, None if dataset is None else dataset.dims)
         params, count = VariationalParams(*map(as_floats, params, params._fields)), self.n_components
-        self.family.check_params(params.normal, count, None if dataset is None else dataset.dims)
         sides, own = (2,) * (self.weights != "dirichlet"), (count,) * (not self.family.structure.shared)
         for name, shape in (("concentration", (*sides, count)), ("strength", (count,)), ("df", own)):
             if getattr(params, name).shape != shape:

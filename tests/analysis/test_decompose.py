@@ -43,3 +43,18 @@ def test_weights_and_bad_input():
         jaxem.decompose(MODEL, params, X, q.T, weights)
     with pytest.raises(ValueError, match="add up to 1, but row 0"):
         jaxem.decompose(MODEL, params, X, 2 * q, weights)
+
+
+def test_an_impossible_row_makes_the_likelihood_and_the_bound_minus_infinity():
+    params = jaxem.MixtureParams([0.5, 0.5], jaxem.BernoulliParams([[0.0, 1.0], [1.0, 1.0]]))
+    model = jaxem.Mixture(jaxem.Bernoulli(), 2)
+    assert jaxem.decompose(model, params, [[0, 0]], [[0.5, 0.5]])[:2] == (-np.inf, -np.inf)
+    assert jaxem.decompose(model, params, [[0, 1]], [[0.5, 0.5]]) == (pytest.approx(np.log(0.5)), -np.inf, np.inf)
+
+
+def test_a_row_of_weight_zero_leaves_the_gradient_alone():
+    X, _, centres = blobs(60, spread=1.0)
+    q, weights = np.full((60, 3), 1 / 3), np.arange(60) > 0
+    slope = jax.grad(lambda params, x: jaxem.decompose(MODEL, params, x, q, weights).lower_bound)
+    clean, spoilt = (slope(start_near(centres), x) for x in (X, np.where(weights[:, None], X, np.nan)))
+    np.testing.assert_allclose(spoilt.components.means, clean.components.means, equal_nan=False)

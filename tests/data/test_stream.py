@@ -137,6 +137,7 @@ def spoilt(array, index, value):
         (lambda: iter([X]), "Use jaxem.Stream"),
         (lambda: jaxem.Stream(lambda: [X, X[:, :2]]), "batch 1: The width changes"),
         (lambda: jaxem.Stream(lambda: [pd.DataFrame(X, columns=list(c)) for c in ("abc", "acb")]), "columns"),
+        (lambda: jaxem.Stream(lambda: [X, *(pd.DataFrame(X, columns=list(c)) for c in ("abc", "acb"))]), "columns"),
         (lambda: changing(X, X, X, X[1:]), "changed length between passes: it had 12,001 rows, and now 12,000"),
         (lambda: jaxem.Stream(lambda: [pa.table(dict(zip(c, X.T, strict=True))) for c in ("abc", "acb")]), "columns"),
         (lambda: jaxem.Stream(lambda: X), "must return an iterator over batches"),

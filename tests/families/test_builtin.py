@@ -248,3 +248,12 @@ def test_a_few_equal_rows_collapse_a_product():
     x = np.r_[np.c_[rng.normal(size=300), rng.integers(2, size=300)], [[30, 1]] * 3]
     model = jaxem.Mixture(jaxem.Product([jaxem.Gaussian("diag"), jaxem.Bernoulli()], [[0], [1]]), 2)
     assert jaxem.fit(model, x, key=KEY, n_init=1).status == jaxem.Status.COLLAPSED
+
+
+def test_a_multinomial_of_many_trials_has_the_right_total_and_spread():
+    trials, p = 10**9 + 1, np.array([0.3, 0, 2e-8, 0.6, 0.1, 0])
+    params = jaxem.MixtureParams([1.0], jaxem.MultinomialParams([p]))
+    counts = np.asarray(jaxem.Mixture(jaxem.Multinomial(trials=trials), 1).sample(params, KEY, 20_000)[0], np.int64)
+    assert (counts.sum(1) == trials).all() and not counts[:, p == 0].any()
+    scores = (counts - trials * p)[:, p > 0] / np.sqrt(trials * p * (1 - p))[p > 0]
+    np.testing.assert_allclose([scores.mean(0), scores.var(0) - 1], 0, atol=0.04)

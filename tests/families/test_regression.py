@@ -110,3 +110,11 @@ def test_averaged_statistics_follow_the_moving_centres():
     slopes, intercepts, _ = jax.device_get(state.params.components)
     lines = [np.polyfit(x[group::2].astype(float), y[group::2], 1) for group in (0, 1)]
     np.testing.assert_allclose(np.c_[slopes, intercepts], lines, rtol=1e-3, atol=1e-4)
+
+
+def test_the_square_of_a_few_years_is_no_redundant_predictor():
+    rng = np.random.default_rng(0)
+    year = rng.integers(2015, 2025, 500)
+    y = 0.3 * (year - 2019.5) ** 2 + 3 * rng.normal(size=500)
+    result = jaxem.fit(jaxem.Mixture(jaxem.LinearRegression(), 1), (np.c_[year, year**2], y), key=KEY, n_init=1)
+    assert result.params.components.coefficients[0, 1] == pytest.approx(np.polyfit(year - 2020, y, 2)[0], rel=0.01)

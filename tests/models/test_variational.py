@@ -73,3 +73,12 @@ def test_spare_components_are_emptied_and_the_contract_holds():
     result = jaxem.fit(model, x, key=KEY)
     assert result.converged and (result.params.weights > 0.01).sum() == 3
     jaxem.testing.check_model(model, x[:200])
+
+
+def test_weights_that_add_up_to_one_are_refused_where_a_prior_would_outweigh_them():
+    for model in (
+        jaxem.VariationalMixture(jaxem.Gaussian(), 2),
+        jaxem.Mixture(jaxem.Gaussian(), 2, prior=jaxem.Prior()),
+    ):
+        with pytest.raises(ValueError, match=r"adds up to 1.*number of rows, 300"):
+            jaxem.fit(model, X, key=KEY, sample_weight=np.full(300, 1 / 300))
