@@ -28,7 +28,7 @@ Checked = tuple[Moments, Array]
 # Below this many multiplications a pass is so short that compiling a second form would never repay itself.
 _SMALL_PASS = 1 << 21
 # The CPU is bound by multiplications more than by memory, and the centred form has twice as many.
-_CPU_DIMS_PER_COMPONENT = 6
+_CPU_DIMS_PER_COMPONENT, _DIMS_PER_COMPONENT = 6, 2
 # Below this many entries of x − mean, compiling the screen would never repay itself.
 _SMALL_SCREEN = 1 << 23
 # A feature pass is made again, centred, if it turns out to have cancelled by this many times the limit.
@@ -105,7 +105,7 @@ def _forms(gaussians: Gaussians, rows: Rows) -> tuple[Centred, Expansion | None,
     form, pairs = gaussians.centred(), len(rows) * (rows.restarts or 1) * len(means)
     small = pairs * covariances[0].size < _SMALL_PASS
     # With D² / 2 features against K D offsets, a few wide components move less memory centred.
-    crossover = _CPU_DIMS_PER_COMPONENT if jax.default_backend() == "cpu" else 2
+    crossover = _CPU_DIMS_PER_COMPONENT if jax.default_backend() == "cpu" else _DIMS_PER_COMPONENT
     few = covariances.shape == (len(means), *[means.shape[1]] * 2) and means.shape[1] > crossover * len(means)
     if few or len(means) == 1 or (small and rows.implementation != "mosaic"):
         return form, None, False

@@ -22,6 +22,8 @@ PROVEN: dict[str, set[str]] = {
         "feature/linear/one pass",
         "feature/diagonal/one pass",
         "feature/diagonal/two passes",
+        "feature/full/one pass",
+        "feature/full/two passes",
         "centred/diagonal",
         "centred/full",
     }
