@@ -19,6 +19,7 @@ from jaxem.engine.model import Model
 from jaxem.engine.passes import local_sums
 from jaxem.engine.race import hopeless
 from jaxem.engine.run import RUNNING, Rules, Run, advance
+from jaxem.engine.schedule import each_restart
 from jaxem.engine.setup import Setup
 from jaxem.trees import packer, take
 
@@ -66,7 +67,7 @@ def run_batches(
         """The run, and whether it is left to the narrower loop."""
         return run, runs_alone(model, run) if leave else jnp.asarray(False)
 
-    records = lax.map(marked, group.runs) if leave else jax.vmap(marked)(group.runs)
+    records = each_restart(marked, group.runs, width) if leave else jax.vmap(marked)(group.runs)
     pack, unpack = packer(take(records, 0))
 
     def queue(table: Any, history: Array) -> tuple[Array, Array]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from jaxem.engine.loop import Group
@@ -17,6 +16,7 @@ from jaxem.engine.race import Race
 from jaxem.engine.ranking import Entry, judge, levelled, winner
 from jaxem.engine.result import Restarts, Status
 from jaxem.engine.run import RUNNING, begin
+from jaxem.engine.schedule import each_restart
 from jaxem.engine.setup import Setup
 from jaxem.trees import choose, take, typed_like, working_dtype
 
@@ -37,8 +37,7 @@ def open_group(plan: Plan, setup: Setup, first: Array, starts: Params | None = N
     (params_like, stats_like), n_init = plan.shapes, plan.settings.n_init
     numbers, rules = first + jnp.arange(plan.group), plan.rules(setup, jnp.zeros(()))
     if starts is None:
-        batch_size = None if jax.default_backend() == "cpu" else plan.widths[0]
-        starts = lax.map(setup.start, jnp.minimum(numbers, n_init - 1), batch_size=batch_size)
+        starts = each_restart(setup.start, jnp.minimum(numbers, n_init - 1), plan.widths[0])
     runs = jax.vmap(partial(begin, stats_like=stats_like, rules=rules))(numbers, typed_like(params_like, starts))
     status = jnp.where(numbers >= n_init, jnp.int32(Status.DROPPED), runs.status)
     runs = runs._replace(status=jnp.where(setup.totals.valid, status, jnp.int32(Status.INVALID_INPUT)))
@@ -48,14 +47,14 @@ def open_group(plan: Plan, setup: Setup, first: Array, starts: Params | None = N
 def cut(plan: Plan, setup: Setup, group: Group) -> Group:
     """Drops all but the survivors of a race."""
     assert isinstance(plan.settings.race, Race)
-    entries = _judged(setup, group)
+    entries = _judged(plan, setup, group)
     beaten = jnp.argsort(jnp.lexsort((-entries.summary.lower_bound, entries.tier))) >= plan.settings.race.survivors
     return _dropping(group, beaten)
 
 
 def crown(plan: Plan, setup: Setup, group: Group, standings: Standings | None) -> Standings:
     """The standings after a group has ended. What is still running in it has been given up."""
-    entries, weight = _judged(setup, _dropping(group, True)), setup.totals.weight
+    entries, weight = _judged(plan, setup, _dropping(group, True)), setup.totals.weight
     best = take(entries, winner(entries, weight))
     if group.runs.newton is not None and hasattr(setup.model, "rotated"):  # Its M steps were unrotated.
         best = best._replace(kept=best.kept._replace(params=setup.model.rotated(best.kept.params)))
@@ -77,11 +76,11 @@ def _dropping(group: Group, which: Array | bool) -> Group:
     return group._replace(runs=group.runs._replace(status=status))
 
 
-def _judged(setup: Setup, group: Group) -> Entry:
+def _judged(plan: Plan, setup: Setup, group: Group) -> Entry:
     """A run whose parameters still rule out a row has failed."""
     model, health, (runs, history) = setup.model, None, group
     if hasattr(model, "diagnose"):
-        health = lax.map(lambda point: model.diagnose(point.params, point.stats, setup.totals.rows), runs.kept)
+        health = each_restart(lambda p: model.diagnose(p.params, p.stats, setup.totals.rows), runs.kept, plan.widths[0])
     shown = partial(jax.vmap(partial(reported, model, totals=setup.totals)), runs.kept.params)
     kept = runs.kept._replace(bound=shown(runs.kept.bound), data_bound=shown(runs.kept.data_bound))
     status = jnp.where(kept.bound == -jnp.inf, jnp.int32(Status.NON_FINITE), runs.status)

@@ -1,10 +1,13 @@
 """How many restarts are held in memory together, and how many share a pass."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 from jaxem.trees import ceil_div
+
+T = TypeVar("T")
 
 
 class _Limits(NamedTuple):
@@ -39,3 +42,8 @@ def schedule(n_init: int, n_rows: int, params_bytes: int, state_bytes: int) -> t
     if width == 1 or (group <= _FEW and work * width < limits.batch_work):
         return group, (1,)
     return group, (width, max(width // 8, 1)) if work * width >= limits.tail_work else (width,)
+
+
+def each_restart(function: Callable[[Any], T], restarts: Any, width: int) -> T:
+    """Maps work outside the loop: `width` restarts at a time, or on the CPU one, which compiles faster."""
+    return jax.lax.map(function, restarts, batch_size=None if jax.default_backend() == "cpu" else width)
