@@ -127,7 +127,7 @@ def _check_means(means: np.ndarray, variances: np.ndarray) -> None:
     steps = np.spacing(np.abs(rounded))
     blurred = (rounded != means).any(0) & (4 * steps > np.sqrt(variances)).all(0)
     # Rows and means round alike in a constant column, which has no spread of its own.
-    constant = (np.ptp(means, axis=0) == 0) & (variances < 2 * CONSTANT_VARIANCE).all(0)
+    constant = (np.ptp(rounded, axis=0) == 0) & (variances < 2 * CONSTANT_VARIANCE).all(0)
     for column in np.flatnonzero(blurred & ~constant)[:1]:
         raise ValueError(
             f"{rounded.dtype} rounds column {column} to steps of about {steps[:, column].max():.3g}, which is too "

@@ -202,10 +202,12 @@ class LinearRegression(BuiltIn):
         # The sums over all rows show which predictors are nearly redundant, and the sample which are exactly so.
         suspect = (whiten * whiten * ridge).sum(1) > 0.25
         eps, x = jnp.finfo(own.dtype).eps, sample.reader(len(sample))(0)[0][:, :-1]
-        whole = ((x == jnp.round(x)) & (jnp.abs(x) <= 2 / eps)).all(0)
+        whole = ((x == jnp.round(x)) & (jnp.abs(x) < 1 / eps)).all(0)
         errors = _ROUNDINGS * jnp.sqrt(own[0].diagonal()) + _STORED_ROUNDINGS * jnp.abs(centre) * ~whole
         rounding = eps * jnp.linalg.norm(whiten * errors, axis=1)
-        redundant = suspect & (_unexplained(sample, centre) * whiten.diagonal() < rounding)
+        redundant = suspect & (
+            _unexplained(sample, centre, "intercepts" not in self._fixed) * whiten.diagonal() < rounding
+        )
         # Unlike a stride, a shuffle cannot fall in step with groups that take turns.
         picks = np.sort(np.random.default_rng(0).permutation(len(sample))[:_LANDMARKS])
         landmarks = jax.lax.stop_gradient(take(sample.reader(len(sample))(0), picks))
@@ -268,8 +270,9 @@ class LinearRegression(BuiltIn):
         return jnp.maximum(least, jnp.square(2 * limits.eps * jax.lax.stop_gradient(params.intercepts)))
 
 
-def _unexplained(sample: Rows, centre: Array) -> Float[Array, " predictors"]:
+def _unexplained(sample: Rows, centre: Array, intercept: bool) -> Float[Array, " predictors"]:
     """The root mean square of each predictor's residual on those before it. Sums of squares would lose it."""
     x, weights = jax.lax.stop_gradient((sample.data[:, :-1] - centre, jnp.asarray(sample.weights)[:, None]))
+    x = jnp.pad(x, ((0, 0), (int(intercept), 0)), constant_values=1)  # It takes up the rounding of the centre.
     x = jnp.where(weights > 0, x * jnp.sqrt(weights / weights.sum()), 0)
-    return jnp.abs(jnp.linalg.qr(jnp.pad(x, ((0, len(centre)), (0, 0))), mode="r").diagonal())
+    return jnp.abs(jnp.linalg.qr(jnp.pad(x, ((0, x.shape[1]), (0, 0))), mode="r").diagonal()[int(intercept) :])

@@ -113,7 +113,7 @@ class Components(ABC):
             raise ValueError(
                 f"The data has {dataset.n_rows} rows, so fewer distinct rows than the {self.size} {self._noun}."
             )
-        if self.prior is not None:
+        if self.prior is not None and self.prior.components is not None:
             check_counts_rows(dataset)
         self._family.check_size(self.size, dataset.dims)
         self._family.check_data(dataset.bare())

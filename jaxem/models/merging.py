@@ -17,6 +17,10 @@ _POOLED_SHARE = 0.1
 # Each variance gets this share of the part's mean variance, or columns of few values would decide every merger.
 _EVEN_SHARE = 0.1
 
+# A part with fewer rows follows its nearest neighbour and has no say. Outliers would otherwise keep parts of their own,
+# on which a component collapses.
+_FEWEST_ROWS = 3.5
+
 
 class _Parts(NamedTuple):
     mass: Float[Array, "*parts 1"]
@@ -33,10 +37,14 @@ class _Parts(NamedTuple):
 def merge(z: Columns, weights: Array, labels: Labels, room: int, n_parts: Array | int, wanted: Array | int) -> Labels:
     """From labels below `n_parts`, which is at most `room`, to labels below `wanted`."""
     mass, means = part_means(z, weights, labels, room)
-    parts = _Parts(mass, means, part_sums(labels, jnp.square(z.T - means[labels]), weights, room))
+    scatter, places = part_sums(labels, jnp.square(z.T - means[labels]), weights, room), jnp.arange(room)
+    stray = (mass < _FEWEST_ROWS) & ((mass < mass.T).sum(1, keepdims=True) >= wanted)
+    gaps = jnp.where(stray.T | (mass.T == 0), jnp.inf, jnp.square(means[:, None] - means).sum(2))
+    homes = jnp.where(stray[:, 0], jnp.argmin(gaps, axis=1), places)
+    parts = _Parts(mass * ~stray, means, scatter * ~stray)
     varies = jnp.ptp(z, axis=1) > 0
-    dims, places = jnp.maximum(varies.sum(), 1), jnp.arange(room)
-    least = _POOLED_SHARE * parts.scatter.sum() / (dims * mass.sum()) + jnp.finfo(z.dtype).eps ** 2
+    dims = jnp.maximum(varies.sum(), 1)
+    least = _POOLED_SHARE * scatter.sum() / (dims * mass.sum()) + jnp.finfo(z.dtype).eps ** 2
 
     def cost(parts: _Parts) -> Float[Array, " parts"]:
         """Minus the log-likelihood of each part's rows and labels. One imagined row has the part's mean variance."""
@@ -61,4 +69,4 @@ def merge(z: Columns, weights: Array, labels: Labels, room: int, n_parts: Array 
 
     turns = jnp.where(n_parts > wanted, 2 * n_parts - wanted, 0)
     owners = lax.fori_loop(0, turns, step, (parts, jnp.zeros((room, room), z.dtype), places))[2]
-    return (jnp.cumsum(owners == places) - 1)[owners][labels]
+    return jnp.where(n_parts > wanted, (jnp.cumsum(owners == places) - 1)[owners[homes]], places)[labels]

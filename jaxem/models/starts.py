@@ -7,7 +7,8 @@ No one kind of start finds the best optimum on all data, so the restarts cycle t
 2. k-means++ on whitened columns;
 3. a random partition.
 
-Unless the parts are very many, the first three make several times too many, and merge them.
+Unless the parts are very many, kinds 1 and 2 make several times too many, and merge them. That misses few groups.
+But where the rows or the groups are too few for the parts, it leaves tiny ones, which k-means does not.
 """
 
 import math
@@ -23,7 +24,7 @@ from jaxem.data.rows import Rows
 from jaxem.data.summaries import Largest
 from jaxem.kernels.linalg import factor
 from jaxem.kernels.xla.layout import ROWS_FIRST
-from jaxem.models.kmeans import EVEN_TRIALS, Columns, Labels, lloyd, refine, seed
+from jaxem.models.kmeans import EVEN_TRIALS, Columns, Labels, refine, seed
 from jaxem.models.merging import merge
 from jaxem.precision import einsum, matmul
 from jaxem.trees import divide_or, working_dtype
@@ -56,17 +57,15 @@ def partition(
     """
     kind, trials = index % len(_KINDS), 2 + int(math.log(n_parts))
     used = n_parts if active is None else jnp.asarray(active, int)
-    spare = _SEEDS_PER_PART if n_parts <= _MOST_MERGED else 1
-    room, n_seeds = spare * n_parts, jnp.where(kind == _RANDOM, 0, spare * used)
+    room = _SEEDS_PER_PART * n_parts if n_parts <= _MOST_MERGED else n_parts
+    n_seeds = used * jnp.array([1, room // n_parts, room // n_parts, 0])[kind]
     uniforms = jax.random.uniform(key, (len(x) + room * (trials + EVEN_TRIALS),), jnp.float32)
     by_row, draws = uniforms[: len(x)], uniforms[len(x) :].reshape(room, -1)
     z = _standardise(x, weights, kind) if own_scales else (x - x.mean(0)).T
     labels = seed(draws, z, weights, n_seeds, kind == _ROBUST)
-    if spare > 1:
-        labels = lloyd(z, weights, labels, room, kind == _REFINED, spare * used)
+    if room > n_parts:
         labels = merge(z, weights, labels, room, n_seeds, used)
-    else:
-        labels = refine(z, weights, labels, n_parts, kind == _REFINED, used)
+    labels = refine(z, weights, labels, n_parts, kind == _REFINED, used)
     return jnp.where(kind == _RANDOM, (by_row * used).astype(labels.dtype), labels)
 
 
