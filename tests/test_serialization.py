@@ -76,3 +76,9 @@ def test_a_float64_fit_of_timestamps_is_kept_whole_and_not_scored_in_float32(cov
     np.testing.assert_array_equal(params.components.means, means)
     with pytest.raises(ValueError, match="float32 rounds column 0 to steps of about 128"):
         model.predict(params, means[:1])
+
+
+def test_a_constant_column_of_a_float64_fit_is_scored_in_float32():
+    means = np.c_[CENTRES[:, 0], 5000 + np.array([1e-11, -1e-11])]
+    params = jaxem.MixtureParams([0.5, 0.5], jaxem.GaussianParams(means, [[1, 1e-6]] * 2))
+    assert mixture("diag", 2).predict(params, means.round()).tolist() == [0, 1]

@@ -60,6 +60,7 @@ def test_redundant_predictors_change_no_regression(fixed):
             [20 + 5 * a, 68 + 9 * a, b],
             [a > 0, a <= 0, b],
             [100 + a, 100 + b, a - b],
+            [1e4 + (9 * a).round(), (9 * b).round(), 1e4 + (9 * a).round() + (9 * b).round()],
             [a, a + 1e-3 * b, b * b],
         ):
             X, y = np.column_stack(columns), 1 + a + b + noise

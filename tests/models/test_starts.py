@@ -11,11 +11,10 @@ from jaxem.models.starts import farthest_rows, partition
 from tests.support import KEY, blobs, mixture
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(70, marks=pytest.mark.slow)], ids=["merged", "moved"])
-def test_the_first_start_finds_every_one_of_many_clusters(count):
-    X, truth, _ = blobs(4000, 40, count, spread=2.0)
-    labels = jax.jit(lambda seed: partition(jax.random.key(seed), jnp.array(X), jnp.ones(len(X)), count, 0))
-    assert min(adjusted_rand_score(labels(seed), truth) for seed in range(5)) > 0.99
+def test_each_of_the_first_two_starts_finds_every_one_of_many_clusters():
+    X, truth, _ = blobs(4000, 40, 30, spread=2.0)
+    labels = jax.jit(lambda seed, index: partition(jax.random.key(seed), jnp.array(X), jnp.ones(len(X)), 30, index))
+    assert min(adjusted_rand_score(labels(seed, index), truth) for seed in range(5) for index in (0, 1)) > 0.99
 
 
 def test_mergers_join_the_pieces_of_a_wide_group_before_two_narrow_ones_and_use_up_empty_parts():
@@ -62,3 +61,10 @@ def test_groups_of_unlike_scales_are_found_from_most_keys(family, x, truth):
 def test_a_start_takes_numpy_arrays():
     params = mixture("diag", 1).init(KEY, NOISE, np.ones(3000))
     np.testing.assert_allclose(params.components.means[0], NOISE.mean(0), atol=1e-5)
+
+
+def test_two_outliers_take_no_component_from_the_clusters():
+    x = np.diag([8.0] * 3)[THIRDS[:300]] + NOISE[:300] * np.where(np.arange(300) < 2, 50, 1)[:, None]
+    for seed in range(5):
+        result = jaxem.fit(mixture(), x, key=jax.random.key(seed))
+        assert result.converged and adjusted_rand_score(mixture().predict(result.params, x), THIRDS[:300]) > 0.95
