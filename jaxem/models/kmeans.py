@@ -11,8 +11,8 @@ from jaxem.trees import choose, divide_or, first_largest, one_hot
 
 # EM goes on from where these leave off, so they need not converge.
 _LLOYD_STEPS = 10
-# Centres are moved at most this many times, and only where there are enough for the seeds to miss a cluster often.
-_MOVES, _MANY_PARTS = 12, 6
+# Centres are moved at most this many times.
+_MOVES = 12
 # With so many draws by weight, a seed seldom misses a group that has a third of the rows.
 EVEN_TRIALS = 6
 # Up to this K × D, distances come from differences, which resolve narrow clusters that lie far apart.
@@ -79,7 +79,7 @@ def _distances_to_used(centres: Array, chunk: Array, used: Array | int) -> Array
     )
 
 
-def _lloyd(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Array | bool, used: Array | int) -> Labels:
+def lloyd(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Array | bool, used: Array | int) -> Labels:
     """If `wanted`, gives each row to the nearest mean of the first `used` parts, again and again."""
 
     def step(carry: tuple[Array, Labels]) -> tuple[Array, Labels]:
@@ -94,8 +94,6 @@ def _lloyd(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Arr
 def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Array | bool, used: Array | int) -> Labels:
     """Lloyd's steps cannot carry a centre across a gap. So between them, the centres that would be missed least move
     into the parts that fit worst. A move that does not help is undone, and the next is half the size."""
-    if n_parts < _MANY_PARTS:
-        return _lloyd(z, weights, labels, n_parts, wanted, used)
     x, unused = z.T, jnp.arange(n_parts) >= used
 
     def assess(labels: Labels) -> tuple[Array, Array, Labels]:
@@ -120,7 +118,7 @@ def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Arr
 
     def attempt(carry: tuple) -> tuple:
         moves, count, trial, best = carry
-        trial = _lloyd(z, weights, trial, n_parts, wanted, used)
+        trial = lloyd(z, weights, trial, n_parts, wanted, used)
         found = (trial, *assess(trial))
         better = (moves == 0) | (found[1].sum() < best[1].sum())
         best, count = choose(better, found, best), jnp.where(better, count, count // 2) * (used > 1)

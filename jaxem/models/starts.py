@@ -3,7 +3,7 @@
 No one kind of start finds the best optimum on all data, so the restarts cycle through four:
 
 0. greedy k-means++ on standardised columns, refined by k-means;
-1. such seeds, unrefined, for groups of unlike widths: their gains are relative, and no outlier sets a column's scale;
+1. seeds for groups of unlike widths: their gains are relative, and no outlier sets a column's scale;
 2. k-means++ on whitened columns;
 3. a random partition.
 
@@ -24,7 +24,7 @@ from jaxem.data.rows import Rows
 from jaxem.data.summaries import Largest
 from jaxem.kernels.linalg import factor
 from jaxem.kernels.xla.layout import ROWS_FIRST
-from jaxem.models.kmeans import EVEN_TRIALS, Columns, Labels, refine, seed
+from jaxem.models.kmeans import EVEN_TRIALS, Columns, Labels, lloyd, refine, seed
 from jaxem.models.merging import merge
 from jaxem.precision import einsum, matmul
 from jaxem.trees import divide_or, working_dtype
@@ -32,6 +32,8 @@ from jaxem.trees import divide_or, working_dtype
 _KINDS = _REFINED, _ROBUST, _WHITENED, _RANDOM = range(4)
 # Twice as many seeds found the best fit less often, and eight times no more often. Merging takes cubic time.
 _SEEDS_PER_PART, _MOST_MERGED = 4, 64
+# With fewer parts the seeds seldom miss a cluster, so k-means needs no moves.
+_FEWEST_MOVED = 6
 # Wider data is only standardised: a diagonal model should never pay for a D × D matrix.
 _MOST_WHITENED_DIMS = 256
 # Added to the correlation matrix, so that whitening does not blow up rounding errors in collinear columns.
@@ -63,9 +65,12 @@ def partition(
     by_row, draws = uniforms[: len(x)], uniforms[len(x) :].reshape(room, -1)
     z = _standardise(x, weights, kind) if own_scales else (x - x.mean(0)).T
     labels = seed(draws, z, weights, n_seeds, kind == _ROBUST)
+    moves = n_parts >= _FEWEST_MOVED
     if room > n_parts:
+        labels = lloyd(z, weights, labels, room, (kind == _ROBUST) | ((kind == _REFINED) & (not moves)), n_seeds)
         labels = merge(z, weights, labels, room, n_seeds, used)
-    labels = refine(z, weights, labels, n_parts, kind == _REFINED, used)
+    if moves:
+        labels = refine(z, weights, labels, n_parts, kind == _REFINED, used)
     return jnp.where(kind == _RANDOM, (by_row * used).astype(labels.dtype), labels)
 
 
