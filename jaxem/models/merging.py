@@ -16,7 +16,6 @@ from jaxem.trees import divide_or
 _POOLED_SHARE = 0.1
 # Each variance gets this share of the part's mean variance, or columns of few values would decide every merger.
 _EVEN_SHARE = 0.1
-
 # A part with fewer rows follows its nearest neighbour and has no say. Outliers would otherwise keep parts of their own,
 # on which a component collapses.
 _FEWEST_ROWS = 3.5
