@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxem.data.dataset import Dataset
@@ -114,9 +115,7 @@ class StudentT(BuiltIn):
     def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> StudentTParams:
         """Gross outliers add a bounded spread, or their part would be so wide that it lost all its other rows."""
         df = jnp.full(n_components, _START_DF if self.df is None else self.df, x.dtype)
-        low, high = _tails(x, weights, _MOST_OUTLIERS)
-        beyond = jnp.square(divide_or(x - jnp.clip(x, low, high), _REACH * (high - low), 0)).sum(1)
-        return StudentTParams(*self._normal.start(x, weights / (1 + beyond), labels, n_components), df)
+        return StudentTParams(*self._normal.start(x, weights / (1 + _beyond(x, weights)), labels, n_components), df)
 
     def admit(self, params: StudentTParams, weights: PerComponent) -> StudentTParams:
         return StudentTParams(*self._normal.admit(params.normal, weights), self._df(params))
@@ -144,7 +143,11 @@ class StudentT(BuiltIn):
         return replace(self, _grid=self._normal.prepare(sample, found, n_components).grid)
 
     def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
-        """With the tails cut off, or k-means would spend its centres on outliers. One start in four looks further."""
+        """With the tails cut off, or k-means would spend its centres on outliers. One start in four looks further, and
+        one puts other rows in the place of gross outliers, however many they are."""
+        gross = (index % 4 == 1) & (_beyond(x, weights) > 1)
+        earlier = lax.cummax(jnp.where(gross, jnp.argmin(gross), jnp.arange(len(x))))
+        x = x[jnp.where(gross, earlier, jnp.arange(len(x)))]
         low, high = _tails(x, weights, _TAIL)
         reach = (index % 4 == 2) * _REACH * (high - low)
         return jnp.clip(x, low - reach, high + reach), True
@@ -190,6 +193,12 @@ class StudentT(BuiltIn):
             return stats.moments
         shift = divide_or(first, stats.precision[:, None], 0)
         return GaussianStats(mass[:, None] * shift, second + outer(mass[:, None] * shift - first, shift, second))
+
+
+def _beyond(x: Table, weights: Array) -> Float[Array, " rows"]:
+    """Each row's squared distance from the bulk of the rows, in units of `_REACH` times its span."""
+    low, high = _tails(x, weights, _MOST_OUTLIERS)
+    return jnp.square(divide_or(x - jnp.clip(x, low, high), _REACH * (high - low), 0)).sum(1)
 
 
 def _tails(x: Table, weights: Array, share: float) -> tuple[Array, Array]:

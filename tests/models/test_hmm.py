@@ -150,7 +150,7 @@ def test_extrapolation_makes_no_zero_that_em_could_not_leave():
 @pytest.mark.slow
 def test_restarts_that_would_not_fit_side_by_side_run_in_turn(monkeypatch):
     model, truth = chain(CHAINS["dense"])
-    x = model.sample(truth, KEY, 3001)[0]
+    x = model.sample(truth, KEY, 30_001)[0]  # Long enough for the passes to hold more than a start does.
 
     def memory_and_bounds():
         jax.clear_caches()
