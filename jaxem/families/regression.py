@@ -201,7 +201,8 @@ class LinearRegression(BuiltIn):
         (root,), (whiten,) = factor(with_diagonal(own, jnp.where(ridge > 0, diagonal(own) + ridge, 1)))
         # The sums over all rows show which predictors are nearly redundant, and the sample which are exactly so.
         suspect = (whiten * whiten * ridge).sum(1) > 0.25
-        eps, x = jnp.finfo(own.dtype).eps, sample.reader(len(sample))(0)[0][:, :-1]
+        rows = sample.reader(len(sample))(0)
+        eps, x = jnp.finfo(own.dtype).eps, rows[0][:, :-1]
         whole = ((x == jnp.round(x)) & (jnp.abs(x) < 1 / eps)).all(0)
         errors = _ROUNDINGS * jnp.sqrt(own[0].diagonal()) + _STORED_ROUNDINGS * jnp.abs(centre) * ~whole
         rounding = eps * jnp.linalg.norm(whiten * errors, axis=1)
@@ -210,7 +211,7 @@ class LinearRegression(BuiltIn):
         )
         # Unlike a stride, a shuffle cannot fall in step with groups that take turns.
         picks = np.sort(np.random.default_rng(0).permutation(len(sample))[:_LANDMARKS])
-        landmarks = jax.lax.stop_gradient(take(sample.reader(len(sample))(0), picks))
+        landmarks = jax.lax.stop_gradient(take(rows, picks))
         return replace(self, _columns=_Columns(means, root, whiten, ~redundant, least, landmarks))
 
     def sample(self, params: LinearRegressionParams, key: Array, labels: Array) -> Any:

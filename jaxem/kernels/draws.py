@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxem.trees import divide_or
+
 # From this variance on, a normal draw with the right skew errs by about one over it.
 _LARGE_VARIANCE = 1e3
 # JAX's samplers are accurate up to this rate, and this many trials.
@@ -41,7 +43,7 @@ def multinomial(key: Array, trials: int | Array, probabilities: Array) -> Array:
         return left - count, count
 
     later = jax.lax.cumsum(probabilities, axis=1, reverse=True)
-    shares = probabilities / jnp.where(later > 0, later, 1)
+    shares = divide_or(probabilities, later, 0)
     totals = jnp.zeros(len(shares), jnp.result_type(trials)) + trials
     return jax.lax.scan(level, totals, (jax.random.split(key, shares.shape[1]), shares.T))[1].T
 
