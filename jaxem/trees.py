@@ -87,6 +87,11 @@ def take(tree: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def some_rows(n_rows: int, most: int) -> np.ndarray:
+    """The numbers of a few rows, always the same. Unlike a stride, they cannot fall in step with the data."""
+    return np.random.default_rng(0).permutation(n_rows)[:most]
+
+
 def packer(like: T) -> tuple[Callable[[T], dict[str, Array]], Callable[[dict[str, Array]], T]]:
     """Functions between a pytree and one vector for each of its types. Moving a few vectors takes a few kernels."""
     leaves, structure = jax.tree.flatten(like)

@@ -123,9 +123,12 @@ def find_floor(
     means: Array,
     variances: Array,
     before: Before | None = None,
+    measured: Array | None = None,
 ) -> Floor:
+    """`measured` holds the columns' variances in the data, where the components do not add up to them."""
     limits = jnp.finfo(means.dtype)
     centre, total = column_moments(shares, means, variances)
+    total = total if measured is None else jnp.maximum(total, measured)
     noise = jnp.zeros_like(means) if before is None else _rounding_noise(shares, means, total, before)
     noise = noise.max(0, keepdims=True) if structure.shared else noise
     resolution = jnp.square(limits.eps / 2 * centre) + noise.max(0)

@@ -165,7 +165,7 @@ class Gamma(TwoForms):
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "Gamma":
         return self if found is None else replace(self, _prior=self._prior.peaking_at(jnp.divide(*found)))
 
-    def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
+    def embed(self, x: Table, weights: Array, kind: Any = 0) -> tuple[Table, bool]:
         return jnp.log(x), True
 
     def sample(self, params: GammaParams, key: Array, labels: Int[Array, " rows"]) -> Table:

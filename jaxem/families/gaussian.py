@@ -81,6 +81,7 @@ class Gaussian(BuiltIn):
     reg_covar: float | None = None
     grid: Float[Array, " dims"] | None = field(default=None, repr=False)
     missing: bool = field(default=False, metadata={"static": True})
+    _measured: Array | None = field(default=None, repr=False)
 
     params_type: ClassVar[Any] = GaussianParams
     prior_type: ClassVar[Any] = NormalInverseWishart
@@ -102,11 +103,6 @@ class Gaussian(BuiltIn):
     @property
     def _fills_matrices(self) -> bool:
         return self.missing and self.structure.correlated
-
-    @property
-    def _floor_grid(self) -> Array | None:
-        """An infinite step marks a constant column. The floor needs that mark only where values are missing."""
-        return self.grid if self.missing or self.grid is None else jnp.nan_to_num(self.grid, posinf=0)
 
     def survey(self, sample: Rows, rows: Rows) -> Any:
         grid = floor.measure_grid(sample, rows) if self.grid is None and self.reg_covar is None else None
@@ -133,7 +129,7 @@ class Gaussian(BuiltIn):
         offsets = incomplete.Incomplete(self.form(params), x).offsets
         return ((params.means[..., None] + offsets) * resp[:, None]).sum(0).T
 
-    def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
+    def embed(self, x: Table, weights: Array, kind: Any = 0) -> tuple[Table, bool]:
         return filled(x, weights) if self.missing else x, True
 
     def admit(self, params: GaussianParams, weights: PerComponent) -> GaussianParams:
@@ -166,7 +162,7 @@ class Gaussian(BuiltIn):
         stack = with_diagonal(stack, (1 + _START_RIDGE) * diagonal(stack) + imagined * pooled)
         stack /= per_row(structure.over_components(mass) + imagined, stack)
         variances = structure.over_columns(diagonal(stack))
-        variances = floor.find_floor(structure, self._floor_grid, shares, anchor + means, pooled[None]).lift(variances)
+        variances = self._floor(shares, anchor + means, pooled[None]).lift(variances)
         return GaussianParams(anchor + means, structure.unstack(self._regularise(stack, variances)))
 
     def sweep(
@@ -364,8 +360,13 @@ class Gaussian(BuiltIn):
     def stack(self, params: GaussianParams) -> Stack:
         return self.structure.stack(params.covariances, params.means.shape[1])
 
+    def _floor(self, shares: Array, means: Array, variances: Array, before: floor.Before | None = None) -> floor.Floor:
+        # An infinite step marks a constant column. The floor needs that mark only where values are missing.
+        grid = self.grid if self.missing or self.grid is None else jnp.nan_to_num(self.grid, posinf=0)
+        return floor.find_floor(self.structure, grid, shares, means, variances, before, self._measured)
+
     def _floor_at(self, params: GaussianParams, weights: Array) -> floor.Floor:
-        return floor.find_floor(self.structure, self._floor_grid, weights, params.means, diagonal(self.stack(params)))
+        return self._floor(weights, params.means, diagonal(self.stack(params)))
 
     def _regularise(self, stack: Stack, variances: Array) -> Stack:
         return with_diagonal(stack, variances if self.reg_covar is None else variances + self.reg_covar)
@@ -387,8 +388,4 @@ class Gaussian(BuiltIn):
         stack = self.stack(params) if "covariances" in self._fixed else divide_or(scatter, per_row(count, scatter), 0)
         means, variances = params.means + shift, diagonal(stack)
         before = floor.Before(params.means, diagonal(self.stack(params)))
-        return (
-            means,
-            structure.over_columns(stack),
-            floor.find_floor(structure, self._floor_grid, shares, means, variances, before),
-        )
+        return means, structure.over_columns(stack), self._floor(shares, means, variances, before)

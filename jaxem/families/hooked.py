@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,6 +21,12 @@ from jaxem.families.mass import health, topped_up
 from jaxem.trees import one_hot, size_in_bytes
 
 T = TypeVar("T")
+
+
+class Kind(IntEnum):
+    """The kinds of start that restarts cycle through. `jaxem.models.starts` makes them, and a family may vary them."""
+
+    REFINED, ROBUST, WHITENED, RANDOM = range(4)
 
 
 class Hooked(Family):
@@ -71,12 +78,12 @@ class Hooked(Family):
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "Hooked":
         return self
 
-    def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
-        """Coordinates for the k-means of restart `index`, and whether each needs its own scale."""
+    def embed(self, x: Table, weights: Array, kind: Any = 0) -> tuple[Table, bool]:
+        """Coordinates for the k-means of this `Kind` of start, and whether each needs its own scale."""
         return x, True
 
-    def repartition(self, key: Array, x: Table, weights: Array, labels: Array, n_parts: int, index: Any) -> Array:
-        """The labels for restart `index`, given those from k-means."""
+    def repartition(self, key: Array, x: Table, weights: Array, labels: Array, n_parts: int, kind: Any) -> Array:
+        """The labels for this `Kind` of start, given those from k-means."""
         return labels
 
     def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> Params:

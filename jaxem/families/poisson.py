@@ -94,7 +94,7 @@ class Poisson(TwoForms):
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "Poisson":
         return self if found is None else replace(self, _prior=self._prior.peaking_at(found.moments(sample)[0]))
 
-    def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
+    def embed(self, x: Table, weights: Array, kind: Any = 0) -> tuple[Table, bool]:
         return jnp.sqrt(filled(x, weights)), False
 
     def sample(self, params: PoissonParams, key: Array, labels: Int[Array, " rows"]) -> Int[Array, "rows dims"]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxem.data.convert import as_floats
 from jaxem.data.rows import Rows
-from jaxem.families.columns import ColumnSums
+from jaxem.families.columns import BulkSums
 from jaxem.families.covariance import STRUCTURES, Structure
 from jaxem.families.floor import CONSTANT_VARIANCE
 from jaxem.kernels.linalg import Stack, diagonal, factor, product, times
@@ -118,10 +118,10 @@ class NormalInverseWishart:
             if scale.ndim == 2 and not is_traced(scale):
                 STRUCTURES["tied"].check(np.asarray(scale))
 
-    def survey(self, sample: Rows, rows: Rows) -> ColumnSums | None:
-        return ColumnSums.survey(sample, rows) if self.mean is None or self.scale is None else None
+    def survey(self, sample: Rows, rows: Rows) -> BulkSums | None:
+        return BulkSums.survey(sample, rows) if self.mean is None or self.scale is None else None
 
-    def completed(self, sample: Rows, found: ColumnSums | None, n_components: int) -> "NormalInverseWishart":
+    def completed(self, sample: Rows, found: BulkSums | None, n_components: int) -> "NormalInverseWishart":
         """The prior with its weak defaults from the survey of all rows."""
         dims = sample.data.size // len(sample)
         mean, variances = (jnp.zeros(dims),) * 2 if found is None else found.moments(sample)

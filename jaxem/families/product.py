@@ -159,7 +159,7 @@ class Product(Hooked):
         excused = on_point & widens & (varies & ~on_point).any(0) & (rows > _FEWEST_ROWS)
         return Health(floored.sum(0), (collapsed & varies & ~excused).any(0), empty.any(0), flat.sum())
 
-    def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
+    def embed(self, x: Table, weights: Array, kind: Any = 0) -> tuple[Table, bool]:
         """Each column of the data gets about the same say."""
 
         def scaled(part: tuple[Table, bool], group: tuple[int, ...]) -> Table:
@@ -167,7 +167,7 @@ class Product(Hooked):
             variances = z.var(0) * z.shape[1] if own_scales else z.var(0).sum()
             return z * jnp.sqrt(divide_or(jnp.asarray(len(group)), variances, 0))
 
-        parts = self._each("embed", self._split(x), self._same(weights), self._same(index))
+        parts = self._each("embed", self._split(x), self._same(weights), self._same(kind))
         return jnp.hstack(list(map(scaled, parts, self.columns))), False
 
     def survey(self, sample: Rows, rows: Rows) -> tuple:

@@ -19,12 +19,13 @@ from jaxem.families.builtin import BuiltIn, check_positive
 from jaxem.families.columns import ColumnSums
 from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.family import PerComponent, Responsibilities, Table
+from jaxem.families.hooked import Kind
 from jaxem.families.least_squares import Residuals
 from jaxem.families.mass import health, say, topped_up
 from jaxem.kernels.linalg import diagonal, factor, with_diagonal
 from jaxem.kernels.xla.layout import BY_COMPONENT, materialise, sum_rows
 from jaxem.precision import matmul
-from jaxem.trees import divide_or, first_largest, is_traced, one_hot, take
+from jaxem.trees import divide_or, first_largest, is_traced, one_hot, some_rows, take
 
 Centres = Float[Array, "components columns"]
 
@@ -151,7 +152,7 @@ class LinearRegression(BuiltIn):
         few = (members > 0).sum(1, keepdims=True) <= x.shape[1]
         return self.init(x, topped_up(members, weights, few * _SPREAD))
 
-    def repartition(self, key: Array, x: Table, weights: Array, labels: Array, n_parts: int, index: Any) -> Array:
+    def repartition(self, key: Array, x: Table, weights: Array, labels: Array, n_parts: int, kind: Any) -> Array:
         """Lines can cross, which no k-means shows. So every other start gives rows to lines through a few of them.
 
         In half of those a line takes only the rows very near it, and the first takes the rest. That finds narrow ones.
@@ -161,8 +162,8 @@ class LinearRegression(BuiltIn):
         slopes, intercepts, _ = self.init(x, picked.T.astype(x.dtype))
         errors = jnp.abs(x[:, -1] - intercepts[:, None] - matmul(slopes, x[:, :-1].T))
         near = errors <= jnp.nanquantile(jnp.where(weights > 0, errors, jnp.nan), 0.4 / n_parts, axis=1, keepdims=True)
-        errors = jnp.where(index % 4 == 3, jnp.where(near, errors, jnp.inf).at[0].set(errors.max()), errors)
-        return jnp.where(index % 2 == 1, first_largest(-errors), labels)
+        errors = jnp.where(kind == Kind.RANDOM, jnp.where(near, errors, jnp.inf).at[0].set(errors.max()), errors)
+        return jnp.where((kind == Kind.ROBUST) | (kind == Kind.RANDOM), first_largest(-errors), labels)
 
     def chart(self, params: LinearRegressionParams, weights: PerComponent) -> Chart:
         centres, whiten = self._centres(params)[:, :-1], self._frame(params)[1]
@@ -209,9 +210,7 @@ class LinearRegression(BuiltIn):
         redundant = suspect & (
             _unexplained(sample, centre, "intercepts" not in self._fixed) * whiten.diagonal() < rounding
         )
-        # Unlike a stride, a shuffle cannot fall in step with groups that take turns.
-        picks = np.sort(np.random.default_rng(0).permutation(len(sample))[:_LANDMARKS])
-        landmarks = jax.lax.stop_gradient(take(rows, picks))
+        landmarks = jax.lax.stop_gradient(take(rows, np.sort(some_rows(len(sample), _LANDMARKS))))
         return replace(self, _columns=_Columns(means, root, whiten, ~redundant, least, landmarks))
 
     def sample(self, params: LinearRegressionParams, key: Array, labels: Array) -> Any:

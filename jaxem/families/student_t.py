@@ -15,10 +15,13 @@ from jaxem.data.dataset import Dataset
 from jaxem.data.rows import Rows
 from jaxem.engine.model import Chart, Health
 from jaxem.families.builtin import BuiltIn, check_positive
+from jaxem.families.columns import BulkSums
 from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.family import PerComponent, Table
 from jaxem.families.gaussian import Gaussian, GaussianParams, GaussianStats
+from jaxem.families.hooked import Kind
 from jaxem.families.mass import say
+from jaxem.families.outliers import Bulk
 from jaxem.kernels.linalg import outer
 from jaxem.kernels.special import digamma_gap, excess, shape_from_gap, stirling
 from jaxem.kernels.xla import centred
@@ -29,8 +32,6 @@ _DF_RANGE = 0.1, 1000.0
 _START_DF = 10.0
 # A column's tails have this share of the rows each. Up to so many times its span beyond them may lie a small cluster.
 _TAIL, _REACH = 0.01, 10
-# A start's spreads stand up to this share of outliers at each end of a column.
-_MOST_OUTLIERS = 0.1
 
 
 class StudentTParams(NamedTuple):
@@ -67,6 +68,8 @@ class StudentT(BuiltIn):
     _: KW_ONLY
     df: float | None = None
     _grid: Array | None = field(default=None, repr=False)
+    # The columns' variances, for the floor. The scales need not show them: rare values can all pass for outliers.
+    _measured: Array | None = field(default=None, repr=False)
 
     params_type: ClassVar[Any] = StudentTParams
 
@@ -82,7 +85,7 @@ class StudentT(BuiltIn):
     @property
     def _normal(self) -> Gaussian:
         fixed = tuple("covariances" if name == "scales" else name for name in self._fixed if name != "df")
-        return Gaussian(self.covariance, grid=self._grid, _fixed=fixed)
+        return Gaussian(self.covariance, grid=self._grid, _measured=self._measured, _fixed=fixed)
 
     def evaluator(self, params: StudentTParams) -> Evaluator:
         form, dims = self._normal.form(params.normal), params.means.shape[1]
@@ -113,8 +116,13 @@ class StudentT(BuiltIn):
         return stats._replace(moments=self._normal.rebase(stats.precision, stats.moments, old.normal, new.normal))
 
     def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> StudentTParams:
-        """Gross outliers add a bounded spread, or their part would be so wide that it lost all its other rows."""
+        """Gross outliers add a bounded spread, or their part would be so wide that it lost all its other rows.
+
+        In a column that is otherwise constant, they add none.
+        """
         df = jnp.full(n_components, _START_DF if self.df is None else self.df, x.dtype)
+        bulk = Bulk.of(x, weights, _TAIL)
+        x = jnp.where(bulk.span == 0, bulk.low, x)
         return StudentTParams(*self._normal.start(x, weights / (1 + _beyond(x, weights)), labels, n_components), df)
 
     def admit(self, params: StudentTParams, weights: PerComponent) -> StudentTParams:
@@ -137,20 +145,19 @@ class StudentT(BuiltIn):
         return self._normal.diagnose(params.normal, mass, self._as_normal(mass, stats), n_rows)
 
     def survey(self, sample: Rows, rows: Rows) -> Any:
-        return self._normal.survey(sample, rows)
+        return self._normal.survey(sample, rows), BulkSums.survey(sample, rows)
 
     def prepare(self, sample: Rows, found: Any, n_components: int) -> "StudentT":
-        return replace(self, _grid=self._normal.prepare(sample, found, n_components).grid)
+        grid = self._normal.prepare(sample, found[0], n_components).grid
+        return replace(self, _grid=grid, _measured=lax.stop_gradient(found[1].moments(sample)[1]))
 
-    def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
+    def embed(self, x: Table, weights: Array, kind: Any = 0) -> tuple[Table, bool]:
         """With the tails cut off, or k-means would spend its centres on outliers. One start in four looks further, and
         one puts other rows in the place of gross outliers, however many they are."""
-        gross = (index % 4 == 1) & (_beyond(x, weights) > 1)
+        gross = (kind == Kind.ROBUST) & (_beyond(x, weights) > 1)
         earlier = lax.cummax(jnp.where(gross, jnp.argmin(gross), jnp.arange(len(x))))
         x = x[jnp.where(gross, earlier, jnp.arange(len(x)))]
-        low, high = _tails(x, weights, _TAIL)
-        reach = (index % 4 == 2) * _REACH * (high - low)
-        return jnp.clip(x, low - reach, high + reach), True
+        return Bulk.of(x, weights, _TAIL).clip(x, (kind == Kind.WHITENED) * _REACH), True
 
     def sample(self, params: StudentTParams, key: Array, labels: Int[Array, " rows"]) -> Table:
         (normal_key, scale_key), half = jax.random.split(key), self._df(params)[labels] / 2
@@ -197,12 +204,4 @@ class StudentT(BuiltIn):
 
 def _beyond(x: Table, weights: Array) -> Float[Array, " rows"]:
     """Each row's squared distance from the bulk of the rows, in units of `_REACH` times its span."""
-    low, high = _tails(x, weights, _MOST_OUTLIERS)
-    return jnp.square(divide_or(x - jnp.clip(x, low, high), _REACH * (high - low), 0)).sum(1)
-
-
-def _tails(x: Table, weights: Array, share: float) -> tuple[Array, Array]:
-    """Where the tails of each column begin. Each has at least one row, however few there are."""
-    ordered, count = jnp.sort(jnp.where(weights[:, None] > 0, x, jnp.inf), axis=0, stable=False), (weights > 0).sum()
-    cut = jnp.minimum(jnp.ceil(share * count).astype(int), (count - 1) // 4)
-    return ordered[cut], ordered[count - 1 - cut]
+    return jnp.square(Bulk.of(x, weights).spans_beyond(x) / _REACH).sum(1)

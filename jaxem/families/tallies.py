@@ -130,7 +130,7 @@ class Tallies(TwoForms):
     def weak_prior(self) -> Any:
         return Dirichlet(1.5)
 
-    def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
+    def embed(self, x: Table, weights: Array, kind: Any = 0) -> tuple[Table, bool]:
         draws = self.draws(x)[:, _places(self.slots(x.shape[1]))[0]]
         return filled(jnp.sqrt(self.features(x) / draws), weights), False
 

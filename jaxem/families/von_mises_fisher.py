@@ -140,7 +140,7 @@ class VonMisesFisher(TwoForms):
         free = "concentrations" not in self._fixed
         return health(free & self._at_floor(params, 2)[:, None], mass, n_rows, 2.5 * free)
 
-    def embed(self, x: Table, weights: Array, index: Any = 0) -> tuple[Table, bool]:
+    def embed(self, x: Table, weights: Array, kind: Any = 0) -> tuple[Table, bool]:
         return x, False
 
     def sample(self, params: VonMisesFisherParams, key: Array, labels: Int[Array, " rows"]) -> Table:

@@ -16,7 +16,7 @@ from jaxem.data.rows import Rows
 from jaxem.engine.model import INIT_ROWS, Chart, Health, Params, Stats
 from jaxem.families.family import Family, PerComponent
 from jaxem.families.fixed import as_names, held, refuse_own_start
-from jaxem.families.hooked import Hooked, hooked
+from jaxem.families.hooked import Hooked, Kind, hooked
 from jaxem.families.priors import Dirichlet, Prior
 from jaxem.families.tallies import check_sums
 from jaxem.models.starts import partition
@@ -113,7 +113,9 @@ class Components(ABC):
             raise ValueError(
                 f"The data has {dataset.n_rows} rows, so fewer distinct rows than the {self.size} {self._noun}."
             )
-        if self.prior is not None and self.prior.components is not None:
+        concentration = getattr(self._weights_prior, "concentration", 1)
+        flat = is_traced(concentration) or np.all(np.equal(concentration, 1))
+        if self.prior is not None and not (flat and self.prior.components is None):
             check_counts_rows(dataset)
         self._family.check_size(self.size, dataset.dims)
         self._family.check_data(dataset.bare())
@@ -139,9 +141,10 @@ class Components(ABC):
 
     def _partition(self, key: Array, x: Array, weights: Array, index: Array | int) -> Array:
         refuse_own_start(self.fixed)
-        z, own_scales = self._family.embed(x, weights, index)
-        labels = partition(key, z, weights, self.size, index, own_scales, self._active)
-        labels = self._family.repartition(key, x, weights, labels, self.size, index)
+        kind = index % len(Kind)
+        z, own_scales = self._family.embed(x, weights, kind)
+        labels = partition(key, z, weights, self.size, kind, own_scales, self._active)
+        labels = self._family.repartition(key, x, weights, labels, self.size, kind)
         return labels if self._active is None else labels % jnp.asarray(self._active, labels.dtype)
 
     def _step_components(self, old: Params, mass: PerComponent, stats: Stats) -> Params:

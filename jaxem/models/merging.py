@@ -66,6 +66,5 @@ def merge(z: Columns, weights: Array, labels: Labels, room: int, n_parts: Array 
         losses = jnp.where(places[:, None] == kept, row, jnp.where(places == kept, row[:, None], losses))
         return parts, jnp.where(live & live[:, None] & (places[:, None] < places), losses, jnp.inf), owners
 
-    turns = jnp.where(n_parts > wanted, 2 * n_parts - wanted, 0)
-    owners = lax.fori_loop(0, turns, step, (parts, jnp.zeros((room, room), z.dtype), places))[2]
-    return jnp.where(n_parts > wanted, (jnp.cumsum(owners == places) - 1)[owners[homes]], places)[labels]
+    owners = lax.fori_loop(0, 2 * n_parts - wanted, step, (parts, jnp.zeros((room, room), z.dtype), places))[2]
+    return (jnp.cumsum(owners == places) - 1)[owners[homes]][labels]

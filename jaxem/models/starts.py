@@ -2,13 +2,13 @@
 
 No one kind of start finds the best optimum on all data, so the restarts cycle through four:
 
-0. greedy k-means++ on standardised columns, refined by k-means;
-1. seeds for groups of unlike widths: their gains are relative, and no outlier sets a column's scale;
-2. k-means++ on whitened columns;
-3. a random partition.
+- REFINED: greedy k-means++ on standardised columns, refined by k-means;
+- ROBUST: seeds for groups of unlike widths: their gains are relative, and no outlier sets a column's scale;
+- WHITENED: k-means++ on whitened columns;
+- RANDOM: a random partition.
 
-Unless the parts are very many, kinds 1 and 2 make several times too many, and merge them. That misses few groups.
-But where the rows or the groups are too few for the parts, it leaves tiny ones, which k-means does not.
+Unless the parts are very many, the second and third make several times too many, and merge them. That misses few
+groups. But where the rows or the groups are too few for the parts, it leaves tiny ones, which k-means does not.
 """
 
 import math
@@ -16,20 +16,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxem.data.rows import Rows
 from jaxem.data.summaries import Largest
+from jaxem.families.hooked import Kind
 from jaxem.kernels.linalg import factor
 from jaxem.kernels.xla.layout import ROWS_FIRST
 from jaxem.models.kmeans import EVEN_TRIALS, Columns, Labels, lloyd, refine, seed
 from jaxem.models.merging import merge
 from jaxem.precision import einsum, matmul
-from jaxem.trees import divide_or, working_dtype
+from jaxem.trees import divide_or, some_rows, working_dtype
 
-_KINDS = _REFINED, _ROBUST, _WHITENED, _RANDOM = range(4)
 # Twice as many seeds found the best fit less often, and eight times no more often. Merging takes cubic time.
 _SEEDS_PER_PART, _MOST_MERGED = 4, 64
 # With fewer parts the seeds seldom miss a cluster, so k-means needs no moves.
@@ -49,29 +48,31 @@ def partition(
     x: Float[Array, "rows dims"],
     weights: Array,
     n_parts: int,
-    index: Array | int,
+    kind: Array | int,
     own_scales: bool = True,
     active: Any = None,
 ) -> Labels:
-    """The labels for restart `index`. Without `own_scales`, all columns are in the same units.
+    """The labels for this kind of start. Without `own_scales`, all columns are in the same units.
 
     Only the first `active` parts are used, if that is given.
     """
-    kind, trials = index % len(_KINDS), 2 + int(math.log(n_parts))
+    trials = 2 + int(math.log(n_parts))
     used = n_parts if active is None else jnp.asarray(active, int)
     room = _SEEDS_PER_PART * n_parts if n_parts <= _MOST_MERGED else n_parts
     n_seeds = used * jnp.array([1, room // n_parts, room // n_parts, 0])[kind]
     uniforms = jax.random.uniform(key, (len(x) + room * (trials + EVEN_TRIALS),), jnp.float32)
     by_row, draws = uniforms[: len(x)], uniforms[len(x) :].reshape(room, -1)
     z = _standardise(x, weights, kind) if own_scales else (x - x.mean(0)).T
-    labels = seed(draws, z, weights, n_seeds, kind == _ROBUST)
+    labels = seed(draws, z, weights, n_seeds, kind == Kind.ROBUST)
     moves = n_parts >= _FEWEST_MOVED
     if room > n_parts:
-        labels = lloyd(z, weights, labels, room, (kind == _ROBUST) | ((kind == _REFINED) & (not moves)), n_seeds)
-        labels = merge(z, weights, labels, room, n_seeds, used)
+        labels = lloyd(
+            z, weights, labels, room, (kind == Kind.ROBUST) | ((kind == Kind.REFINED) & (not moves)), n_seeds
+        )
+        labels = lax.cond(n_seeds > used, lambda: merge(z, weights, labels, room, n_seeds, used), lambda: labels)
     if moves:
-        labels = refine(z, weights, labels, n_parts, kind == _REFINED, used)
-    return jnp.where(kind == _RANDOM, (by_row * used).astype(labels.dtype), labels)
+        labels = refine(z, weights, labels, n_parts, kind == Kind.REFINED, used)
+    return jnp.where(kind == Kind.RANDOM, (by_row * used).astype(labels.dtype), labels)
 
 
 def farthest_rows(sample: Rows, rows: Rows, count: int) -> Largest:
@@ -116,16 +117,16 @@ def _standardise(x: Float[Array, "rows dims"], weights: Array, kind: Array | int
     offsets -= matmul(offsets, shares)[:, None]
     spread = jnp.sqrt(matmul(offsets * offsets, shares))
     z = divide_or(offsets, jnp.where(spread > jnp.finfo(x.dtype).eps * jnp.abs(x[0]), spread, 0)[:, None], 0)
-    z /= jnp.where(kind == _ROBUST, _typical_gaps(z, weights), 1)[:, None]
+    z /= jnp.where(kind == Kind.ROBUST, _typical_gaps(z, weights), 1)[:, None]
     if not 1 < len(z) <= _MOST_WHITENED_DIMS:
         return z
-    correlation = jnp.where(kind == _WHITENED, einsum("in,jn->ij", z * shares, z), 0)
+    correlation = jnp.where(kind == Kind.WHITENED, einsum("in,jn->ij", z * shares, z), 0)
     return matmul(factor((correlation + _WHITENING_RIDGE * jnp.eye(len(z)))[None])[1][0], z)
 
 
 def _typical_gaps(z: Columns, weights: Array) -> Float[Array, " dims"]:
     """The geometric mean of the differences between rows, where they differ."""
-    order = np.random.default_rng(0).permutation(len(weights))[:_PAIRS]
+    order = some_rows(len(weights), _PAIRS)
     some, own = z[:, order], weights[order]
     gaps = jnp.abs(some - jnp.roll(some, 1, axis=1))
     counted = (gaps > 0) * own * jnp.roll(own, 1)

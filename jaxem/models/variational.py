@@ -24,7 +24,7 @@ from jaxem.engine.inputs import as_rows
 from jaxem.engine.model import Chart
 from jaxem.families import floor
 from jaxem.families.builtin import check_positive
-from jaxem.families.columns import ColumnSums
+from jaxem.families.columns import BulkSums
 from jaxem.families.family import PerComponent
 from jaxem.families.fixed import check_names, held, refuse_own_start
 from jaxem.families.gaussian import Gaussian, GaussianParams
@@ -172,7 +172,7 @@ class VariationalMixture(FiniteLatent):
 
     def survey(self, sample: Rows, rows: Rows) -> Any:
         products = self.family.structure.correlated and self.prior.scale is None
-        return self._plain.survey(sample, rows), ColumnSums.survey(bare(sample), bare(rows), products)
+        return self._plain.survey(sample, rows), BulkSums.survey(bare(sample), bare(rows), products)
 
     def prepare(self, sample: Rows, found: Any) -> "VariationalMixture":
         (mean, spread), weight = found[1].moments(bare(sample)), found[1].weight.max()

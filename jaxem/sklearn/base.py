@@ -148,9 +148,7 @@ class Estimator(BaseEstimator, ABC):
         """The mean log-likelihood of the rows."""
         X = self._to_score(X)
         check_weights(weights := as_arrays(X, sample_weight, table=True).weighted().weights)
-        # A row of weight zero may hold anything, so a real one stands in for it.
-        X = X if weights.all() else np.where(weights[:, None] > 0, X, X[weights.argmax()])
-        scores = self._scored(FiniteLatent.log_prob, X).astype(float)
+        scores = self._scored(FiniteLatent.log_prob, X, sample_weight).astype(float)
         return float(np.average(np.where(weights > 0, scores, 0), weights=weights))
 
     def to_jaxem(self) -> tuple[Any, Any]:
@@ -250,10 +248,11 @@ class Estimator(BaseEstimator, ABC):
         check_is_fitted(self)
         return self._validated(X, reset=False)
 
-    def _scored(self, method: Any, X: np.ndarray) -> np.ndarray:
+    def _scored(self, method: Any, X: np.ndarray, sample_weight: Any = None) -> np.ndarray:
         def scores(family: Gaussian) -> np.ndarray:
             with jax.enable_x64(np.result_type(X, self.means_) == np.float64):
-                dataset = self._dataset(X, padded=jax.default_backend() != "cpu")  # The CPU's scoring pads by itself.
+                # The CPU's scoring pads by itself.
+                dataset = self._dataset(X, sample_weight, padded=jax.default_backend() != "cpu")
                 values = method(self._model(family, fitted=True), self._params_of(self), dataset)
                 return np.array(np.asarray(values)[: len(X)])
 

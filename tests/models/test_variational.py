@@ -79,6 +79,7 @@ def test_weights_that_add_up_to_one_are_refused_where_a_prior_would_outweigh_the
     for model in (
         jaxem.VariationalMixture(jaxem.Gaussian(), 2),
         jaxem.Mixture(jaxem.Gaussian(), 2, prior=jaxem.Prior()),
+        jaxem.Mixture(jaxem.Gaussian(), 2, prior=jaxem.Prior(jaxem.Dirichlet([1, 3]), None)),
     ):
         with pytest.raises(ValueError, match=r"adds up to 1.*number of rows, 300"):
             jaxem.fit(model, X, key=KEY, sample_weight=np.full(300, 1 / 300))
