@@ -75,6 +75,15 @@ def _synthetic(workload: Workload, rows: int, rng: np.random.Generator) -> tuple
     return X, Params(np.full(k, 1 / k), guess, covariances[0] if covariance == "tied" else covariances)
 
 
+def uneven_groups(rng: np.random.Generator, rows: int, dims: int, k: int, ratio: float) -> tuple[np.ndarray, Params]:
+    """Rows from groups of uneven sizes whose widths span `ratio`, and their true diagonal parameters."""
+    weights = 0.85 * rng.dirichlet(np.full(k, 2)) + 0.15 / k
+    means = rng.normal(size=(k, dims)) * 10 / dims**0.5
+    deviations = ratio ** rng.uniform(-0.5, 0.5, (k, 1)) * np.exp(0.3 * rng.normal(size=(k, dims)))
+    labels = rng.choice(k, rows, p=weights)
+    return rng.normal(means[labels], deviations[labels]).astype(np.float32), Params(weights, means, deviations**2)
+
+
 def _real(workload: Workload, rows: int, rng: np.random.Generator) -> tuple[np.ndarray, Params]:
     """Data that scikit-learn ships, repeated to the length asked for, with a start a few EM steps into a fit."""
     from sklearn.datasets import load_digits, load_sample_image

@@ -23,6 +23,7 @@ from jaxem.engine.model import Model, Params, freeze, thaw
 from jaxem.engine.result import FitResult, is_comparable
 from jaxem.engine.stopping import TOL
 from jaxem.kernels import draws
+from jaxem.models import labels
 from jaxem.models.components import Components
 from jaxem.models.mixture import Mixture, MixtureParams
 from jaxem.models.starts import best_pairs
@@ -50,7 +51,8 @@ def bootstrap(
     """Fits the model again to resamples of the data, and returns one result with a leading axis over them.
 
     A resample is a set of weights: a Poisson count for each row, or for each sequence. Each fit starts from `params`,
-    and its components are then put in their order. Look at `converged` before you summarise them.
+    and its components are then put in their order, but for those that labels pin. Look at `converged` before you
+    summarise them.
 
     Args:
         model: The model.
@@ -84,19 +86,24 @@ def _resampled_fit(inputs: Any, key: Array, options: dict) -> FitResult:
     if not isinstance(model, Components):
         return replace(result, params=model.aligned(result.params, params)) if hasattr(model, "aligned") else result
     with exact_products():
-        order = _matching(model, result.params, params, witnesses)
+        classes = labels.measure(Rows(data, weights), model.size)
+        order = _matching(model, result.params, params, witnesses, classes and classes.mass > 0)
     health: Any = result.health
     return replace(result, params=model.take(result.params, order), health=health.take(order))
 
 
-def _matching(model: Components, params: Any, like: Any, x: Array) -> Array:
-    """The order in which the components of `params` share the rows of `x` most as those of `like` do."""
+def _matching(model: Components, params: Any, like: Any, x: Array, known: Array | None = None) -> Array:
+    """The order in which the components of `params` share the rows of `x` most as those of `like` do.
+
+    Those that are `known` from labels keep their places.
+    """
 
     def posterior(params: Any) -> Array:
         mixed = MixtureParams(model.shares(params), params.components)
         return jax.nn.softmax(Mixture(model.family, model.size).scores(mixed, Rows(x), jnp.transpose))
 
-    return best_pairs(-matmul(posterior(like).T, posterior(params)))
+    shared = matmul(posterior(like).T, posterior(params))
+    return best_pairs(-shared if known is None else -shared - jnp.diag(2 * len(x) * known))
 
 
 class LikelihoodRatio(NamedTuple):

@@ -22,6 +22,7 @@ from jaxem.engine.passes import local_sums, reported
 from jaxem.engine.result import FitResult, Status, is_comparable
 from jaxem.engine.setup import set_up
 from jaxem.models.components import Components
+from jaxem.models.factor_analysis import FactorAnalysis
 from jaxem.trees import Static
 
 _CRITERIA = ("bic", "aic", "icl", "heldout")
@@ -141,15 +142,17 @@ def select(
         raise ValueError(
             "Every fit rules out some held-out row, such as one with a rare level. Give the models a prior."
         )
-    if not eligible:
-        raise ValueError(f"Every fit collapsed or failed, so none can be chosen. Add simpler models.\n{Table(rows)}")
-    best = min(eligible, key=lambda index: rows[index].score)
-    rows[best] = rows[best]._replace(chosen=True)
-    result = results[best]
-    if splits:  # With weights, as the split had, the last fit compiles nothing.
-        result = fit(wider[best], data.weighted(), key=key, **_with_own_checkpoint(options, "all"))
-        result = unpadded(models[best], wider[best], result)
-    return Selection(models[best], result, Table(rows), results, criterion)
+    for rank, best in enumerate(sorted(eligible, key=lambda index: rows[index].score)):
+        result = results[best]
+        if splits:  # With weights, as the split had, this fit compiles nothing.
+            result = fit(wider[best], data.weighted(), key=key, **_with_own_checkpoint(options, f"all{rank or ''}"))
+            result = unpadded(models[best], wider[best], result)
+        status = Status(int(result.status))
+        if is_comparable(status):
+            rows[best] = rows[best]._replace(chosen=True)
+            return Selection(models[best], result, Table(rows), results, criterion)
+        rows[best] = rows[best]._replace(status=status.name)
+    raise ValueError(f"Every fit collapsed or failed, so none can be chosen. Add simpler models.\n{Table(rows)}")
 
 
 def _check(models: list, criterion: str, validation: Any) -> None:
@@ -197,7 +200,7 @@ def _split(dataset: Any, key: Array) -> list[tuple[Dataset, None]]:
 def _total(rows: Rows, frozen: Any, params: Params, complete: Static) -> Array:
     """The log-likelihood, or that of the rows with their most probable labels."""
     model = thaw(frozen)
-    if isinstance(model, Components):
+    if isinstance(model, Components | FactorAnalysis):
         params = model.widened(params)
     return model.complete_log_likelihood(params, rows) if complete.value else local_sums(model, params, rows)[1]
 

@@ -23,6 +23,8 @@ def as_arrays(data: Any, sample_weight: Any = None, *, table: bool = False) -> D
         return with_labels(as_arrays(data.data, sample_weight, table=True), data.labels)
     if isinstance(data, Iterator):
         raise TypeError("The data is an iterator, which gives only one pass. Use jaxem.Stream(make_batches).")
+    if hasattr(type(data), "collect"):
+        raise TypeError(f"The data is a {type(data).__name__}, which holds no rows yet. Call .collect() on it.")
     weights = None if sample_weight is None else as_weights(sample_weight)
     columns = tuple(data.columns if hasattr(data, "dtypes") else data.column_names) if _is_frame(data) else None
     if table and (
@@ -95,6 +97,8 @@ def as_numbers(data: Any, name: str = "The data") -> Any:
         return np.stack(columns, axis=1) if columns else np.empty((len(data), 0))
     if hasattr(data, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Make it dense with .toarray().")
+    if isinstance(data, list | tuple) and any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, data))):
+        data = np.ma.stack(data)
     if isinstance(data, jax.Array) or is_traced(data):
         array: Any = data if isinstance(data, jax.Array) else jnp.asarray(data)
     else:

@@ -23,7 +23,14 @@ def encode(frame: Any, levels: Mapping[Any, Sequence] | None = None) -> tuple[np
         ([1.0, 0.0, nan], {'pet': ['cat', 'dog']}, (2,))
     """
     pd = require("pandas", "pandas")
-    frame = pd.DataFrame(frame.to_dict(as_series=False) if hasattr(frame, "to_pandas") else frame)
+    if hasattr(frame, "to_pandas"):  # That method would need pyarrow.
+        frame = {
+            column.name: pd.Categorical(column.to_list(), column.dtype.categories.to_list())
+            if type(column.dtype).__name__ == "Enum"
+            else column.to_list()
+            for column in frame
+        }
+    frame = pd.DataFrame(frame)
     if not frame.columns.is_unique:
         raise ValueError(f"Each column needs a name of its own, and {list(frame.columns)} repeats one.")
     if levels is None:

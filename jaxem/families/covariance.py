@@ -27,6 +27,11 @@ class Structure(NamedTuple):
         """Of the plain structure with these shapes."""
         return ("tied" if self.shared else "full") if self.correlated else "spherical" if self.isotropic else "diag"
 
+    @property
+    def alike(self) -> bool:
+        """Whether all components have the same covariance."""
+        return self.shared or self.code in ("EII", "EEI")
+
     def shape(self, components: int, dims: int) -> tuple[int, ...]:
         return (components,) * (not self.shared) + (dims,) * (0 if self.isotropic else 1 + self.correlated)
 
@@ -80,7 +85,7 @@ class Structure(NamedTuple):
 
     def fewest_rows(self, rank: Array) -> Array | float:
         """A component on fewer rows can reach any likelihood. It is half a row more than its covariance needs."""
-        if self.shared or self.code in ("EII", "EEI"):
+        if self.alike:
             return 0.0
         return (rank if self.correlated and self.code[1:2] != "E" else 1) + 1.5
 

@@ -11,7 +11,7 @@ from jaxem.data.rows import Rows
 from jaxem.engine.model import Stats
 from jaxem.families.family import PerComponent, Table
 from jaxem.kernels.xla.layout import ROWS_FIRST, materialise, softmax
-from jaxem.trees import working_dtype
+from jaxem.trees import one_hot, working_dtype
 
 ByComponent = Float[Array, "components rows"]
 Evaluated = tuple[ByComponent, Callable[[ByComponent], Stats]]
@@ -37,6 +37,11 @@ class Evaluator(NamedTuple):
             return resp.sum(1), statistics(resp), log_likelihood
 
         return rows.sum(sums, self.row_bytes, rows.guess_cost(())[1])
+
+    def by_parts(self, x: Table, weights: Array, labels: Array, n_parts: int) -> Stats:
+        """The statistics of a hard partition."""
+        rows = Rows((x, labels), weights)
+        return rows.sum(lambda c, w: self.evaluate(c[0])[1](one_hot(c[1], w, n_parts)), self.row_bytes)
 
     def log_joint(self, log_weights: PerComponent, chunk: Any) -> Evaluated:
         """A known label rules out the other components."""

@@ -22,7 +22,7 @@ from jaxem.kernels.forms import Polynomial
 from jaxem.kernels.frame import condition_limit
 from jaxem.kernels.xla.layout import ROWS_FIRST, Layout, materialise, sum_rows
 from jaxem.precision import einsum, impossible, matmul
-from jaxem.trees import any_in_batch, size_in_bytes, working_dtype
+from jaxem.trees import any_in_batch, one_hot, size_in_bytes, working_dtype
 
 Sums = Float[Array, "components features"]
 
@@ -141,6 +141,11 @@ class TwoForms(BuiltIn, ExponentialFamily):
 
     def init(self, x: Table, resp: Responsibilities) -> Params:
         return self.from_moments(matmul(resp.T, self.features(x)) / resp.sum(0)[:, None])
+
+    def fit_parts(self, x: Table, weights: Array, labels: Array, n_parts: int) -> tuple[PerComponent, Params]:
+        """Each part's mass and its own fit, however narrow. The usual start is too wide to keep narrow parts apart."""
+        rough, mass = Hooked.start(self, x, weights, labels, n_parts), one_hot(labels, weights, n_parts).sum(1)
+        return mass, self.m_step(rough, mass, self.centred(rough).by_parts(x, weights, labels, n_parts))
 
     def evaluator(self, params: Params) -> Evaluator:
         products, centred = _by_products(self, params), self.centred(params)

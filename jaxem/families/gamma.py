@@ -16,7 +16,7 @@ from jaxem.families.builtin import check_positive
 from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import PerComponent, Table
-from jaxem.families.mass import health, say
+from jaxem.families.mass import health, say, tempered
 from jaxem.families.priors import GammaPrior
 from jaxem.kernels.special import digamma_gap, excess, shape_from_gap, solve_positive, stirling
 from jaxem.kernels.xla.layout import ROWS_FIRST, entrywise
@@ -96,6 +96,11 @@ class Gamma(TwoForms):
         mean, mean_log = jnp.split(means, 2, axis=1)
         shapes = shape_from_gap(jnp.maximum(jnp.log(mean) - mean_log, 0.5 / _MOST_START_SHAPE))
         return GammaParams(shapes, shapes / mean)
+
+    def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> GammaParams:
+        mass, own = self.fit_parts(x, weights, labels, n_components)
+        shapes = tempered(own.shapes, mass)
+        return GammaParams(shapes, shapes / own.means)
 
     def m_step(self, params: GammaParams, mass: PerComponent, stats: GammaStats) -> GammaParams:
         """The shape solves ln a − ψ(a) = ln mean(x) − mean(ln x), and the rate is a / mean(x)."""

@@ -132,6 +132,9 @@ class Gaussian(BuiltIn):
     def embed(self, x: Table, weights: Array, kind: Any = 0) -> tuple[Table, bool]:
         return filled(x, weights) if self.missing else x, True
 
+    def has_one_width(self) -> bool:
+        return self.structure.alike
+
     def admit(self, params: GaussianParams, weights: PerComponent) -> GaussianParams:
         return params._replace(covariances=self._constrain(self.stack(params), weights, params))
 

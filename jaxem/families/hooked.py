@@ -82,6 +82,10 @@ class Hooked(Family):
         """Coordinates for the k-means of this `Kind` of start, and whether each needs its own scale."""
         return x, True
 
+    def has_one_width(self) -> bool:
+        """Whether the components differ in their centres alone."""
+        return False
+
     def repartition(self, key: Array, x: Table, weights: Array, labels: Array, n_parts: int, kind: Any) -> Array:
         """The labels for this `Kind` of start, given those from k-means."""
         return labels

@@ -175,9 +175,15 @@ class LowRankGaussian(BuiltIn):
         return self.hold(self._with_noise(params, noise), params)
 
     def boundary(self, params: LowRankParams, rows: PerComponent) -> LowRankParams:
-        marks = self._noise(params) < 2 * self._least(params, rows / rows.sum())
+        marks = self._floored(params, rows / rows.sum())
         marks |= self._structure.over_columns(self.posterior(params).noise_shares()) < _HEYWOOD_SHARE
         return super().boundary(params, rows)._replace(noise_variances=self._structure.unstack(marks))
+
+    def widened(self, params: LowRankParams, weights: PerComponent) -> LowRankParams:
+        if self._grid is None:
+            return params
+        extra = self._structure.over_columns(floor.SMOOTH_SHARE * floor.squared_steps(self._grid))
+        return self._with_noise(params, self._noise(params) + extra * self._floored(params, weights))
 
     def rebase(self, mass: PerComponent, stats: Residuals, old: LowRankParams, new: LowRankParams) -> Residuals:
         """The statistics of rows whose best fit is `new`."""
@@ -191,12 +197,10 @@ class LowRankGaussian(BuiltIn):
         shape = (*means.shape, self.n_factors)
         loadings = jax.random.normal(jax.random.key(0) if key is None else key, shape, x.dtype)
         loadings *= jnp.sqrt(self._structure.stack(variances, x.shape[1]) / self.n_factors)[..., None]
-        rows, mass = Rows((x, labels), weights), one_hot(labels, weights, n_components).sum(1)
+        mass = one_hot(labels, weights, n_components).sum(1)
 
         def improve(step: Array, params: LowRankParams) -> LowRankParams:
-            evaluate, cost, _ = self.evaluator(params)
-            stats = rows.sum(lambda c, w: evaluate(c[0])[1](one_hot(c[1], w, n_components)), cost)
-            return self.m_step(params, mass, stats)
+            return self.m_step(params, mass, self.evaluator(params).by_parts(x, weights, labels, n_components))
 
         def floored(params: LowRankParams) -> LowRankParams:
             return self._with_noise(params, jnp.maximum(self._noise(params), self._least(params, mass / mass.sum())))
@@ -232,8 +236,7 @@ class LowRankGaussian(BuiltIn):
 
     def diagnose(self, params: LowRankParams, mass: PerComponent, stats: Residuals, n_rows: Array) -> Health:
         free = "noise_variances" not in self._fixed
-        at_floor = self._noise(params) < 2 * self._least(params, mass / mass.sum())
-        return health(free & at_floor, mass, n_rows, free * (self.n_factors + 1.5))
+        return health(free & self._floored(params, mass / mass.sum()), mass, n_rows, free * (self.n_factors + 1.5))
 
     def survey(self, sample: Rows, rows: Rows) -> Any:
         return floor.measure_grid(sample, rows)
@@ -301,6 +304,9 @@ class LowRankGaussian(BuiltIn):
         seen, expected = jnp.maximum(squares, 0) / noise, self.posterior(params).noise_shares()
         seen, expected = (self._structure.over_columns(shares) + damping for shares in (seen, expected))
         return noise * jnp.sqrt(seen / expected)
+
+    def _floored(self, params: LowRankParams, shares: Array) -> Array:
+        return self._noise(params) < 2 * self._least(params, shares)
 
     def _least(self, params: LowRankParams, shares: Array) -> Array:
         variances = self._noise(params) + jnp.square(params.loadings).sum(2)

@@ -8,6 +8,7 @@ from jaxtyping import Array
 from jaxem.engine.model import Chart, Health
 from jaxem.families.family import PerComponent, Responsibilities
 from jaxem.kernels.special import safe_sqrt
+from jaxem.trees import per_row
 
 # A component with fewer rows than this is reported as empty.
 EMPTY_ROWS = 0.01
@@ -21,6 +22,16 @@ def say(weights: PerComponent) -> PerComponent:
 def topped_up(members: Array, weights: Array, rows: Any) -> Responsibilities:
     """A start's responsibilities: each part's `members` (K, N), and so many more rows, spread over the whole sample."""
     return (members + rows * weights / weights.sum()).T
+
+
+def tempered(concentrations: Array, mass: PerComponent) -> Array:
+    """For a start: as if each part had one more row, with the spread that the parts have on average."""
+    spreads = per_row(mass, concentrations) / (1 + concentrations)
+
+    def with_mean_row(values: Array) -> Array:
+        return values + values.sum(0) / mass.sum()
+
+    return with_mean_row(spreads * concentrations) / with_mean_row(spreads)
 
 
 def root_chart(rates: Array, weight: Array | float) -> Chart:

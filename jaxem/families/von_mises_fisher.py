@@ -17,7 +17,7 @@ from jaxem.engine.model import Chart, Health
 from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import PerComponent, Table
-from jaxem.families.mass import health, say
+from jaxem.families.mass import health, say, tempered
 from jaxem.kernels.special import safe_sqrt
 from jaxem.kernels.xla.layout import standard_normal
 from jaxem.trees import ceil_div, divide_or
@@ -92,6 +92,10 @@ class VonMisesFisher(TwoForms):
     def from_moments(self, means: Sums) -> VonMisesFisherParams:
         directions = divide_or(means, _length(means), 1 / math.sqrt(means.shape[1]))
         return VonMisesFisherParams(directions, _rough_kappa(jnp.clip(1 - _length(means)[:, 0], 1e-5), means.shape[1]))
+
+    def start(self, x: Table, weights: Array, labels: Array, n_components: int) -> VonMisesFisherParams:
+        mass, own = self.fit_parts(x, weights, labels, n_components)
+        return own._replace(concentrations=tempered(own.concentrations, mass))
 
     def m_step(self, params: VonMisesFisherParams, mass: PerComponent, stats: DirectionStats) -> VonMisesFisherParams:
         """The direction is that of the mean, and κ matches the mean of 1 − cos θ about it."""

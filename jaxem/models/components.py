@@ -143,7 +143,7 @@ class Components(ABC):
         refuse_own_start(self.fixed)
         kind = index % len(Kind)
         z, own_scales = self._family.embed(x, weights, kind)
-        labels = partition(key, z, weights, self.size, kind, own_scales, self._active)
+        labels = partition(key, z, weights, self.size, kind, own_scales, self._active, self._family.has_one_width())
         labels = self._family.repartition(key, x, weights, labels, self.size, kind)
         return labels if self._active is None else labels % jnp.asarray(self._active, labels.dtype)
 

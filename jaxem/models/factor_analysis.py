@@ -128,6 +128,9 @@ class FactorAnalysis:
     def boundary(self, params: FactorAnalysisParams, n_rows: Array) -> FactorAnalysisParams:
         return _single(self._family.boundary(_stacked(params), n_rows[None]))
 
+    def widened(self, params: FactorAnalysisParams) -> FactorAnalysisParams:
+        return _single(self._family.widened(_stacked(params), jnp.ones(1)))
+
     def aligned(self, params: FactorAnalysisParams, like: FactorAnalysisParams) -> FactorAnalysisParams:
         """With the factors rotated to lie nearest to those of `like`."""
         scaled = like.loadings / jnp.reshape(like.noise_variances, (-1, 1))

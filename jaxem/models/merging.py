@@ -19,6 +19,8 @@ _EVEN_SHARE = 0.1
 # A part with fewer rows follows its nearest neighbour and has no say. Outliers would otherwise keep parts of their own,
 # on which a component collapses.
 _FEWEST_ROWS = 3.5
+# Whole groups are taken to have this many times the variance of their parts.
+_WIDENING = 2
 
 
 class _Parts(NamedTuple):
@@ -33,22 +35,29 @@ class _Parts(NamedTuple):
         return _Parts(mass, self.means + share * gap, self.scatter + self.scatter[index] + self.mass * share * gap**2)
 
 
-def merge(z: Columns, weights: Array, labels: Labels, room: int, n_parts: Array | int, wanted: Array | int) -> Labels:
-    """From labels below `n_parts`, which is at most `room`, to labels below `wanted`."""
+def merge(
+    z: Columns, weights: Array, labels: Labels, room: int, n_parts: Array | int, wanted: Array | int, alike: bool
+) -> Labels:
+    """From labels below `n_parts`, which is at most `room`, to labels below `wanted`.
+
+    If the components are `alike`, so are the Gaussians. None can then collapse, or widen to take in outliers.
+    """
     mass, means = part_means(z, weights, labels, room)
     scatter, places = part_sums(labels, jnp.square(z.T - means[labels]), weights, room), jnp.arange(room)
-    stray = (mass < _FEWEST_ROWS) & ((mass < mass.T).sum(1, keepdims=True) >= wanted)
+    stray = (not alike) & (mass < _FEWEST_ROWS) & ((mass < mass.T).sum(1, keepdims=True) >= wanted)
     gaps = jnp.where(stray.T | (mass.T == 0), jnp.inf, jnp.square(means[:, None] - means).sum(2))
     homes = jnp.where(stray[:, 0], jnp.argmin(gaps, axis=1), places)
     parts = _Parts(mass * ~stray, means, scatter * ~stray)
     varies = jnp.ptp(z, axis=1) > 0
     dims = jnp.maximum(varies.sum(), 1)
-    least = _POOLED_SHARE * scatter.sum() / (dims * mass.sum()) + jnp.finfo(z.dtype).eps ** 2
+    pooled = scatter.sum() / (dims * mass.sum()) + jnp.finfo(z.dtype).eps ** 2
 
     def cost(parts: _Parts) -> Float[Array, " parts"]:
         """Minus the log-likelihood of each part's rows and labels. One imagined row has the part's mean variance."""
         mass = jnp.where(parts.mass > 0, parts.mass, 1)
-        added = (_EVEN_SHARE + 1 / mass) * parts.scatter.sum(1, keepdims=True) / dims + least
+        if alike:
+            return parts.scatter.sum(1) / (2 * _WIDENING * pooled) - parts.mass[:, 0] * jnp.log(mass[:, 0])
+        added = (_EVEN_SHARE + 1 / mass) * parts.scatter.sum(1, keepdims=True) / dims + _POOLED_SHARE * pooled
         variances = (parts.scatter + added) / (mass + 1)
         return parts.mass[:, 0] * (jnp.where(varies, jnp.log(variances), 0).sum(1) / 2 - jnp.log(mass[:, 0]))
 

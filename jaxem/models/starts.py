@@ -12,6 +12,7 @@ groups. But where the rows or the groups are too few for the parts, it leaves ti
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -51,10 +52,11 @@ def partition(
     kind: Array | int,
     own_scales: bool = True,
     active: Any = None,
+    alike: bool = False,
 ) -> Labels:
     """The labels for this kind of start. Without `own_scales`, all columns are in the same units.
 
-    Only the first `active` parts are used, if that is given.
+    Only the first `active` parts are used, if that is given. `alike` says that all components have one width.
     """
     trials = 2 + int(math.log(n_parts))
     used = n_parts if active is None else jnp.asarray(active, int)
@@ -69,7 +71,8 @@ def partition(
         labels = lloyd(
             z, weights, labels, room, (kind == Kind.ROBUST) | ((kind == Kind.REFINED) & (not moves)), n_seeds
         )
-        labels = lax.cond(n_seeds > used, lambda: merge(z, weights, labels, room, n_seeds, used), lambda: labels)
+        merged = partial(merge, z, weights, labels, room, n_seeds, used, alike)
+        labels = lax.cond(n_seeds > used, merged, lambda: labels)
     if moves:
         labels = refine(z, weights, labels, n_parts, kind == Kind.REFINED, used)
     return jnp.where(kind == Kind.RANDOM, (by_row * used).astype(labels.dtype), labels)

@@ -103,3 +103,18 @@ def test_rows_with_no_values_change_no_score(criterion):
         for weights in (np.ones(4000), 1.0 * (np.arange(4000) < 1000))
     )
     np.testing.assert_allclose(every, seen, atol=0.05)
+
+
+@slow
+def test_rounding_makes_no_clusters_of_factor_analysers():
+    models = [jaxem.Mixture(jaxem.LowRankGaussian(1), k) for k in (1, 2, 3, 4)]
+    for seed in range(4):
+        x = np.random.default_rng(seed).normal(0, [1, 10, 10], (1000, 3)).round()
+        assert jaxem.select(models, x, key=KEY).model is models[0]
+
+
+@slow
+def test_a_winner_that_collapses_on_all_the_rows_gives_way():
+    selection = jaxem.select(MODELS[:4], np.random.default_rng(3).standard_t(2, (60, 2)), key=KEY, criterion="heldout")
+    best = min(selection.table, key=lambda row: row.score)
+    assert best.status == "COLLAPSED" and not best.chosen and selection.result.converged

@@ -182,3 +182,13 @@ def test_the_bootstrap_of_a_histogram_of_billions():
 def test_a_test_that_would_draw_too_many_rows_is_refused():
     with pytest.raises(ValueError, match="GB of memory"):
         jaxem.likelihood_ratio_test(MODEL, mixture("diag", 3), draw(0), np.full(500, 2.0**36), key=KEY)
+
+
+@slow
+def test_the_bootstrap_leaves_labelled_components_in_their_places():
+    rng, labels, model = np.random.default_rng(1), np.repeat([0, 1], 100), mixture("tied", 2)
+    data = jaxem.Labelled(x := rng.normal(0.1 * labels), labels)
+    resampled = jaxem.bootstrap(model, jaxem.fit(model, data, key=KEY).params, data, key=KEY, n_resamples=1000)
+    counts = rng.poisson(1, (4000, 200))
+    expected = counts @ (x * labels) / (counts @ labels) - counts @ (x * (1 - labels)) / (counts @ (1 - labels))
+    assert stats.ks_2samp(np.diff(resampled.params.components.means[..., 0]).ravel(), expected).pvalue > 0.01

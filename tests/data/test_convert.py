@@ -73,6 +73,8 @@ BAD_DATA = {
     "on the device": (jnp.asarray(spoilt(np.nan)), r"NaN.* row 41, column 2"),
     "None": (spoilt(None, object).tolist(), r"NaN.* row 41, column 2"),
     "masked": (np.ma.masked_equal(spoilt(-9), -9), r"NaN.* row 41, column 2"),
+    "masked rows": (list(np.ma.masked_equal(spoilt(-9), -9)), r"NaN.* row 41, column 2"),
+    "a query": (pl.DataFrame(X, schema=NAMES).lazy(), r"LazyFrame.*collect"),
     "pandas NA": (pd.DataFrame(spoilt(np.nan), columns=NAMES).astype("Int64"), r"row 41, column 2 \('c'\)"),
     "polars null": (pl.DataFrame(spoilt(np.nan), schema=NAMES).fill_nan(None), r"row 41, column 2 \('c'\)"),
     "too large to square": (spoilt(1e30, np.float32), "row 41, column 2, which is too large"),

@@ -85,3 +85,10 @@ def test_text_becomes_codes_with_levels_that_can_be_used_again():
     assert jaxem.encode(pl.DataFrame({"pet": ["dog"], "size": ["medium"]}), levels)[0].tolist() == [[1, 1]]
     with pytest.raises(ValueError, match="Row 1, column 'pet' holds 'eel'"):
         jaxem.encode({"pet": ["dog", "eel"], "size": ["small"] * 2}, levels)
+
+
+def test_the_levels_of_a_polars_enum_are_its_own():
+    levels = ["low", "mid", "high", "top"]
+    codes, found = jaxem.encode(pl.DataFrame({"grade": ["high", None, "low"]}, schema={"grade": pl.Enum(levels)}))
+    assert found == {"grade": levels}
+    np.testing.assert_array_equal(codes[:, 0], [2, np.nan, 0])

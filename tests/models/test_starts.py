@@ -2,6 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
+from scipy.special import logsumexp
 from sklearn.metrics import adjusted_rand_score
 
 import jaxem
@@ -21,7 +23,7 @@ def test_mergers_join_the_pieces_of_a_wide_group_before_two_narrow_ones_and_use_
     x = np.float32(np.array([0, 3, 300])[THIRDS] + np.array([0.1, 0.1, 50])[THIRDS] * NOISE[:, 0])
     pieces = np.digitize(x, [-99, -98, 1.5, 50, 250, 300, 350])
     for z in (x[None], np.stack([x, 0 * x])):  # A constant column changes nothing.
-        labels = merge(jnp.array(z), jnp.ones(3000), jnp.array(pieces), 12, 8, 3)
+        labels = merge(jnp.array(z), jnp.ones(3000), jnp.array(pieces), 12, 8, 3, alike=False)
         np.testing.assert_array_equal(labels, THIRDS)
 
 
@@ -68,3 +70,22 @@ def test_two_outliers_take_no_component_from_the_clusters():
     for seed in range(5):
         result = jaxem.fit(mixture(), x, key=jax.random.key(seed))
         assert result.converged and adjusted_rand_score(mixture().predict(result.params, x), THIRDS[:300]) > 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "means"), [(1e7, [100, 100.2, 100.4]), (1e5, [100, 102, 1000])])
+def test_narrow_gamma_groups_stay_apart_in_a_start(shape, means):
+    scales = np.array(means) / shape
+    x = np.random.default_rng(0).gamma(shape, scales[THIRDS])
+    result = jaxem.fit(jaxem.Mixture(jaxem.Gamma(), 3), x, key=KEY)
+    at_truth = logsumexp(stats.gamma.logpdf(x[:, None], shape, scale=scales), axis=1, b=1 / 3).sum()
+    assert result.converged and result.log_likelihood > at_truth
+
+
+def test_components_of_one_width_give_an_outlier_its_own_part():
+    x = jnp.array(np.r_[1000, 20 * THIRDS[1:] + NOISE[1:, 0]])
+    pieces = jnp.digitize(x, jnp.array([0, 10, 20, 30, 40, 500]))
+    for alike in (False, True):
+        labels = merge(x[None], jnp.ones(3000), pieces, 8, 7, 4, alike)
+        assert ((labels == labels[0]).sum() == 1) == alike
+    np.testing.assert_array_equal(labels[1:], THIRDS[1:])
