@@ -18,7 +18,7 @@ from jaxem.engine.inputs import accept_params, check_key, check_prior, explain, 
 from jaxem.engine.model import Model, Params, Stats, freeze, is_generalised, is_stochastic, thaw
 from jaxem.engine.passes import local_sums
 from jaxem.engine.setup import set_up
-from jaxem.trees import Static, choose, is_traced, typed_like, working_dtype, zeros_like
+from jaxem.trees import Static, choose, divide_or, is_traced, typed_like, working_dtype, zeros_like
 
 Schedule = Callable[[Array], Any]
 
@@ -55,7 +55,7 @@ class OnlineEM:
     Args:
         model: A `Model` whose statistics add over rows.
         schedule: An optax schedule, or any function from the step to γ in [0, 1]. By default (step + 1) ** -0.6.
-            The first batch always counts in full.
+            The first batch always counts in full. If it has too few rows for a mixture, the next are pooled with it.
         total_weight: The rows in the whole data set, against which a prior is weighed. By default, those seen so far.
 
     Examples:
@@ -131,10 +131,15 @@ def _update(shards: Shards, *arguments: Any) -> tuple[OnlineState, Array]:
         rate = jnp.where(state.step == 0, 1, schedule.value(state.step))
         usual = jnp.where(state.step == 0, weight, state.weight / jnp.maximum(state.step, 1))
         share = rate * weight / (rate * weight + (1 - rate) * usual)
+        fewest = model.fewest_rows(old) if hasattr(model, "fewest_rows") else 0
+        # An M step on too few rows would lose components for good. So small batches are pooled before the first.
+        seen, enough = state.weight + weight, fewest * weight / rows.capacity
+        if schedule.value is _decay:
+            share = jnp.minimum(share, divide_or(weight, enough, 1))
+        share = jnp.where(state.weight < enough, weight / seen, share)
         stats, bound = jax.tree.map(lambda a, b: a + share * (b / weight - a), (state.stats, state.bound), sums)
-        seen = state.weight + weight
         scale = seen if total_weight is None else total_weight
-        params = model.m_step(old, jax.tree.map(lambda leaf: leaf * scale, stats))
+        params = choose(seen < enough, old, model.m_step(old, jax.tree.map(lambda leaf: leaf * scale, stats)))
         stats = model.rebase(stats, old, params) if hasattr(model, "rebase") else stats
         new = typed_like(state[:-1], (params, stats, bound, state.step + 1, seen))
         finite = jnp.isfinite(bound) & ~jnp.isnan(sum(leaf.sum() for leaf in jax.tree.leaves(params)))

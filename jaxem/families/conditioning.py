@@ -15,6 +15,7 @@ from jaxem.families.gaussian import Gaussian, GaussianParams
 from jaxem.families.low_rank import LowRankGaussian
 from jaxem.families.product import Product
 from jaxem.families.student_t import StudentT
+from jaxem.kernels.incomplete import Incomplete
 from jaxem.kernels.linalg import Stack, diagonal, factor, product, symmetric, times, transpose, with_diagonal
 from jaxem.precision import matmul
 from jaxem.trees import is_traced
@@ -71,11 +72,13 @@ class _Noisy(Gaussian):
     noise: Any = field(default=None, kw_only=True)
 
     def expected(self, params: GaussianParams, x: Table, resp: ByComponent) -> Table:
-        """y − N (Σ + N)⁻¹ (y − μ), averaged over the components."""
-        whiten, offsets = factor(self.stack(params))[1], x - params.means[:, None]
-        precision = product(transpose(whiten), whiten)
-        pulls = matmul(offsets, precision) if whiten.ndim == 3 else offsets * precision[:, None]
-        return x - self.noise * (resp[..., None] * pulls).sum(0)
+        """y − N (Σ + N)⁻¹ (y − μ), averaged over the components. Each fills in any gaps of y in its own way."""
+        form = self.form(params)
+        offsets = Incomplete(form, x).offsets.mT if self.missing else x - params.means[:, None]
+        precision = product(transpose(form.whiten), form.whiten)
+        pulls = matmul(offsets, precision) if precision.ndim == 3 else offsets * precision[:, None]
+        filled = jnp.where(jnp.isnan(x), super().expected(params, x, resp), x) if self.missing else x
+        return filled - self.noise * (resp[..., None] * pulls).sum(0)
 
 
 def noisy(family: Any, params: GaussianParams, noise: Any) -> tuple[Gaussian, GaussianParams]:
@@ -83,7 +86,7 @@ def noisy(family: Any, params: GaussianParams, noise: Any) -> tuple[Gaussian, Ga
     if noise.shape not in ((), params.means.shape[1:]) or (not is_traced(noise) and noise.min() < 0):
         raise ValueError(f"noise must be a variance, or {params.means.shape[1]} of them, and not negative.")
     name = "diag" if stack.ndim == 2 else family.structure.name
-    widened = _Noisy(name, noise=noise)
+    widened = _Noisy(name, noise=noise, missing=family.missing)
     return widened, GaussianParams(
         params.means, widened.structure.unstack(with_diagonal(stack, diagonal(stack) + noise))
     )

@@ -26,6 +26,8 @@ from jaxem.trees import divide_or, is_traced, one_hot, per_row
 _EMPTY_SHARE = 1e-14
 # A start sees at least this many rows for each component.
 _ROWS_PER_COMPONENT = 16
+# A full covariance has about as many directions as the root of its numbers, and needs a few rows for each.
+_ROWS_PER_DIRECTION = 4
 
 
 class Components(ABC):
@@ -71,6 +73,11 @@ class Components(ABC):
     @property
     def init_rows(self) -> int:
         return max(INIT_ROWS, _ROWS_PER_COMPONENT * self.size)
+
+    def fewest_rows(self, params: Any) -> float:
+        """For an M step that no component is likely to collapse in. A single one would recover."""
+        numbers = sum(leaf.size for leaf in jax.tree.leaves(params.components)) / self.size
+        return _ROWS_PER_DIRECTION * (numbers**0.5 + 2) * self.size if self.size > 1 else 0
 
     def rules_out(self, params: Any) -> Array | bool:
         return self._family.rules_out(params.components)

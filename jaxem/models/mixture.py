@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxem.compilation import Program
+from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset, Labelled, is_seen, table_of
 from jaxem.data.rows import Rows
 from jaxem.engine.inputs import as_rows, check_count, read
@@ -112,7 +113,7 @@ class Mixture(Components, FiniteLatent):
 
     def conditional(self, params: MixtureParams, columns: Any, values: Any) -> tuple["Mixture", MixtureParams]:
         """The mixture of the other columns, given one value for each of these. For Gaussian components."""
-        params, values = self.check_params(params), jnp.ravel(jnp.asarray(values, working_dtype()))
+        params, values = self.check_params(params), jnp.ravel(as_floats(values, "values"))
         given, given_params = self.marginal(params, columns)
         weights = given.posterior(given_params, values[None])[0]
         family, components = conditioning.conditional(self.family, params.components, columns, values)

@@ -94,3 +94,13 @@ def test_reading_ahead_for_a_class_does_not_disturb_a_stream_with_one_cursor():
 
     state = jaxem.fit_online(MODEL, jaxem.Stream(batches), key=KEY, batch_size=1024)
     np.testing.assert_allclose(state.params.components.means, CENTRES, atol=0.1)
+
+
+@pytest.mark.parametrize(("schedule", "size"), [(None, 1), (optax.constant_schedule(0.01), 32)])
+def test_small_batches_keep_a_good_start(schedule, size):
+    rng, centres = np.random.default_rng(0), 10.0 * np.argwhere(np.ones((4, 2)))
+    x, em = np.float32(rng.normal(centres[rng.integers(8, size=12_800)])), jaxem.OnlineEM(mixture(k=8), schedule)
+    state = em.init(start_near(centres), x)
+    state, _ = jax.lax.scan(lambda s, batch: (em.update(s, batch), None), state, x.reshape(-1, size, 2))
+    np.testing.assert_allclose(state.params.weights, 1 / 8, atol=0.05)
+    np.testing.assert_allclose(state.params.components.means, centres, atol=0.4)

@@ -92,3 +92,21 @@ def test_the_levels_of_a_polars_enum_are_its_own():
     codes, found = jaxem.encode(pl.DataFrame({"grade": ["high", None, "low"]}, schema={"grade": pl.Enum(levels)}))
     assert found == {"grade": levels}
     np.testing.assert_array_equal(codes[:, 0], [2, np.nan, 0])
+
+
+@pytest.mark.parametrize("covariance", ["full", "diag"])
+def test_denoising_allows_for_gaps_and_a_conditional_refuses_them(covariance):
+    rng, noise, y = np.random.default_rng(0), np.array([0.5, 1, 2]), np.array([0.3, np.nan, -1])
+    roots, means, seen = rng.normal(size=(2, 3, 5)), rng.normal(size=(2, 3)), [0, 2]
+    whole = roots @ roots.mT * (1 if covariance == "full" else np.eye(3))
+    own = whole if covariance == "full" else whole.diagonal(0, 1, 2)
+    model, params = (
+        mixture(covariance, 2, missing=True),
+        jaxem.MixtureParams([0.5, 0.5], jaxem.GaussianParams(means, own)),
+    )
+    blocks, offsets = (whole + np.diag(noise))[:, seen][:, :, seen], (y - means)[:, seen]
+    signals = means + (whole[:, :, seen] @ np.linalg.solve(blocks, offsets[..., None]))[..., 0]
+    odds = [stats.multivariate_normal(cov=block).pdf(offset) for block, offset in zip(blocks, offsets, strict=True)]
+    np.testing.assert_allclose(model.denoise(params, y[None], noise)[0], np.average(signals, 0, odds), atol=1e-5)
+    with pytest.raises(ValueError, match="values must be finite"):
+        model.conditional(params, [0, 1], y[:2])
