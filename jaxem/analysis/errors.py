@@ -194,7 +194,7 @@ def _check_maximum(slope: np.ndarray, information: np.ndarray, most_gain: float)
     if values.min(initial=0) < _SADDLE or gain > most_gain:
         raise ValueError(
             "These parameters are not a maximum of the likelihood of this data. Give the data and weights of the fit, "
-            "and fit until it converges."
+            "and fit until it converges. A model or family of your own needs a chart if its parameters are constrained."
         )
 
 

@@ -74,12 +74,17 @@ def check_total_weight(total: float, n_used: int) -> None:
         raise ValueError(f"sample_weight averages {mean:.3g}. Divide it by its mean, which changes no estimate.")
 
 
+def are_shares(total_weight: Any, n_rows: Any) -> Any:
+    """Whether the weights of several rows were scaled to add up to one. In NumPy or in JAX."""
+    return (abs(total_weight - 1) < 1e-3) & (n_rows > 1.5)
+
+
 def check_counts_rows(dataset: Dataset) -> None:
     """Refuses weights that were scaled to add up to one, since a prior would outweigh all the rows."""
     if dataset.weights is None or not dataset.whole or is_traced(dataset.weights):
         return
     weights = on_host(dataset.weights)
-    if abs(weights.sum(dtype=np.float64) - 1) < 1e-3 and (n_used := np.count_nonzero(weights)) > 1:
+    if are_shares(weights.sum(dtype=np.float64), n_used := np.count_nonzero(weights)):
         raise ValueError(
             "sample_weight adds up to 1. Against a prior a weight counts as that many rows, so all the data would "
             f"count as one. Multiply it by the number of rows, {n_used:,}."

@@ -82,7 +82,8 @@ class Chart(NamedTuple):
 
 
 def chart_of(model: Model, params: Params) -> Chart:
-    return model.chart(params) if hasattr(model, "chart") else Chart.identity(params)
+    """For derivatives. A model that has no chart for long steps may still have constraints."""
+    return getattr(model, "chart", getattr(model, "plain_chart", Chart.identity))(params)
 
 
 def _difference(a: Array, b: Array) -> Array:

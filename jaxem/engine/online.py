@@ -125,21 +125,20 @@ def _init(shards: Shards, frozen: Any, params: Params) -> OnlineState:
 def _update(shards: Shards, *arguments: Any) -> tuple[OnlineState, Array]:
     def step(rows: Rows, state: OnlineState, key: Any, schedule: Static, total_weight: Any) -> Any:
         model, old = thaw(state.frozen), state.params
-        own = rows.sum(lambda _, weights: weights.sum(), 4) if rows.weights is None else weigh(rows)[0]
-        sums, weight = rows.add_shards((local_sums(model, old, rows, key), own))
-        # A batch counts by its weight, so that a short one cannot drag the parameters about.
-        rate = jnp.where(state.step == 0, 1, schedule.value(state.step))
-        usual = jnp.where(state.step == 0, weight, state.weight / jnp.maximum(state.step, 1))
-        share = rate * weight / (rate * weight + (1 - rate) * usual)
-        fewest = model.fewest_rows(old) if hasattr(model, "fewest_rows") else 0
-        # An M step on too few rows would lose components for good. So small batches are pooled before the first.
-        seen, enough = state.weight + weight, fewest * weight / rows.capacity
+        own = (rows.sum(lambda _, weights: weights.sum(), 4),) * 2 if rows.weights is None else weigh(rows)
+        sums, (weight, n_rows) = rows.add_shards((local_sums(model, old, rows, key), own))
+        rate, seen = jnp.where(state.step == 0, 1, schedule.value(state.step)), state.weight + weight
+        # An M step on too few rows would lose components for good, so the first batches may be pooled.
+        needed = (model.fewest_rows(old) if hasattr(model, "fewest_rows") else 0) / n_rows
+        earlier = jnp.maximum(state.step, state.weight / weight)  # Both are in batches like this one.
         if schedule.value is _decay:
-            share = jnp.minimum(share, divide_or(weight, enough, 1))
-        share = jnp.where(state.weight < enough, weight / seen, share)
+            rate = jnp.minimum(rate, divide_or(1.0, needed, 1))
+        # A batch counts by its weight, so that a short one cannot drag the parameters about.
+        usual = jnp.where(state.step == 0, weight, state.weight / jnp.maximum(state.step, 1))
+        share = jnp.where(earlier < needed, weight / seen, rate * weight / (rate * weight + (1 - rate) * usual))
         stats, bound = jax.tree.map(lambda a, b: a + share * (b / weight - a), (state.stats, state.bound), sums)
         scale = seen if total_weight is None else total_weight
-        params = choose(seen < enough, old, model.m_step(old, jax.tree.map(lambda leaf: leaf * scale, stats)))
+        params = choose(earlier + 1 < needed, old, model.m_step(old, jax.tree.map(lambda leaf: leaf * scale, stats)))
         stats = model.rebase(stats, old, params) if hasattr(model, "rebase") else stats
         new = typed_like(state[:-1], (params, stats, bound, state.step + 1, seen))
         finite = jnp.isfinite(bound) & ~jnp.isnan(sum(leaf.sum() for leaf in jax.tree.leaves(params)))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxem.data.checks import are_shares
 from jaxem.engine.loop import Group
 from jaxem.engine.model import Params
 from jaxem.engine.passes import reported
@@ -40,7 +41,8 @@ def open_group(plan: Plan, setup: Setup, first: Array, starts: Params | None = N
         starts = each_restart(setup.start, jnp.minimum(numbers, n_init - 1), plan.widths[0])
     runs = jax.vmap(partial(begin, stats_like=stats_like, rules=rules))(numbers, typed_like(params_like, starts))
     status = jnp.where(numbers >= n_init, jnp.int32(Status.DROPPED), runs.status)
-    runs = runs._replace(status=jnp.where(setup.totals.valid, status, jnp.int32(Status.INVALID_INPUT)))
+    outweighed = are_shares(setup.totals.weight, setup.totals.rows) & getattr(setup.model, "counts_rows", False)
+    runs = runs._replace(status=jnp.where(setup.totals.valid & ~outweighed, status, jnp.int32(Status.INVALID_INPUT)))
     return Group(runs, jnp.full((plan.group, rules.max_iter), jnp.nan, working_dtype()))
 
 

@@ -52,7 +52,10 @@ _ADVICE = {
         "if there were none. Check the data, the start, and any numeric reg_covar, which may be too small. "
         "A fixed probability or rate of zero may rule out a row, and a prior may rule out a zero in the start."
     ),
-    Status.INVALID_INPUT: "sample_weight is invalid. It must be finite, not negative, not all zero, and within 1e±20.",
+    Status.INVALID_INPUT: (
+        "sample_weight is invalid. It must be finite, not negative, not all zero, and within 1e±20. "
+        "With a prior it counts rows, so it must not have been scaled to add up to 1."
+    ),
     Status.DROPPED: "Given up, since another restart was far ahead.",
 }
 

@@ -73,5 +73,5 @@ class BulkSums(ColumnSums):
     @classmethod
     def _reader(cls, sample: Rows) -> Callable[[Array], Table]:
         read = super()._reader(sample)
-        bulk = Bulk.with_rare_values(read(sample.data), jnp.asarray(sample.weights))
+        bulk = Bulk.with_steps(read(sample.data), jnp.asarray(sample.weights))
         return lambda chunk: jnp.where(bulk.spans_beyond(read(chunk)) > _GROSS, jnp.nan, read(chunk))

@@ -7,12 +7,14 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxem.families.family import Table
-from jaxem.trees import choose, divide_or, some_rows
+from jaxem.trees import divide_or, some_rows
 
 # The bulk stands up to this share of outliers at each end of a column.
 _MOST_OUTLIERS = 0.1
 # So many rows show a column's tails well enough, and are quick to sort.
 _SORTED_ROWS = 1024
+# Fewer values at one step from the bulk can be chance.
+_FEWEST_STEPS = 4
 
 
 class Bulk(NamedTuple):
@@ -24,20 +26,24 @@ class Bulk(NamedTuple):
     @classmethod
     def of(cls, x: Table, weights: Array, tail: float = _MOST_OUTLIERS) -> "Bulk":
         """Each tail has this share of the values. From five values on, it has at least one. NaN is left out."""
-        picks = some_rows(len(x), _SORTED_ROWS)
-        x = lax.stop_gradient(jnp.where(weights[picks, None] > 0, x[picks], jnp.nan))
+        x = _few_values(x, weights)
         count = (~jnp.isnan(x)).sum(0)
         cut = jnp.minimum(jnp.ceil(tail * count).astype(int), (count - 1) // 4)
         ordered = jnp.sort(jnp.where(jnp.isnan(x), jnp.inf, x), axis=0, stable=False)
         return cls(*jnp.take_along_axis(ordered, jnp.stack([cut, count - 1 - cut]), axis=0))
 
     @classmethod
-    def with_rare_values(cls, x: Table, weights: Array) -> "Bulk":
-        """Where the bulk is one value, as in a sparse column, it reaches over the bulk of the others too."""
-        own = cls.of(x, weights)
-        rare = cls.of(jnp.where(x == own.low, jnp.nan, x), weights)
-        sparse = (own.span == 0) & jnp.isfinite(rare.low)
-        return choose(sparse, cls(jnp.minimum(own.low, rare.low), jnp.maximum(own.high, rare.high)), own)
+    def with_steps(cls, x: Table, weights: Array) -> "Bulk":
+        """The bulk of an indicator that is seldom set also takes in its usual step.
+
+        That of any other sparse column stays one value, since too few of the others show to judge them by.
+        """
+        own, x = cls.of(x, weights), _few_values(x, weights)
+        gaps = jnp.where(x == own.low, jnp.nan, jnp.abs(x - own.low))
+        step = jnp.nanmin(gaps, axis=0)
+        usual = (gaps == step).sum(0) >= jnp.maximum((gaps > 0).sum(0) / 2, _FEWEST_STEPS)
+        reach = jnp.where((own.span == 0) & usual, step, 0)
+        return cls(own.low - reach, own.high + reach)
 
     @property
     def span(self) -> Float[Array, " dims"]:
@@ -50,3 +56,8 @@ class Bulk(NamedTuple):
     def spans_beyond(self, x: Table) -> Table:
         """Zero in a column whose bulk is one value."""
         return divide_or(jnp.abs(x - self.clip(x)), self.span, 0)
+
+
+def _few_values(x: Table, weights: Array) -> Table:
+    picks = some_rows(len(x), _SORTED_ROWS)
+    return lax.stop_gradient(jnp.where(weights[picks, None] > 0, x[picks], jnp.nan))

@@ -204,4 +204,4 @@ class StudentT(BuiltIn):
 
 def _beyond(x: Table, weights: Array) -> Float[Array, " rows"]:
     """Each row's squared distance from the bulk of the rows, in units of `_REACH` times its span."""
-    return jnp.square(Bulk.with_rare_values(x, weights).spans_beyond(x) / _REACH).sum(1)
+    return jnp.square(Bulk.with_steps(x, weights).spans_beyond(x) / _REACH).sum(1)

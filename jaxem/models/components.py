@@ -1,7 +1,9 @@
 """What mixtures and hidden Markov models share: K components of one family, their starts and their checks."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
@@ -21,6 +23,8 @@ from jaxem.families.priors import Dirichlet, Prior
 from jaxem.families.tallies import check_sums
 from jaxem.models.starts import partition
 from jaxem.trees import divide_or, is_traced, one_hot, per_row
+
+FamilyChart = Callable[[Params, PerComponent], Chart]
 
 # A component with less than this share of the mass is empty: its statistics may have underflowed.
 _EMPTY_SHARE = 1e-14
@@ -55,6 +59,17 @@ class Components(ABC):
     @abstractmethod
     def shares(self, params: Any) -> PerComponent:
         """About how many of the rows each component has."""
+
+    @abstractmethod
+    def _chart(self, family_chart: FamilyChart, params: Any) -> Chart: ...
+
+    @property
+    def chart(self) -> Callable[[Any], Chart]:
+        """The model has this hook only if its family does."""
+        return partial(self._chart, self._family.chart)  # type: ignore[attr-defined]
+
+    def plain_chart(self, params: Any) -> Chart:
+        return self._chart(lambda components, _: Chart.identity(components), params)
 
     def resized(self, size: int, active: float | None = None) -> Self:
         """The model with so many components. If it uses only the first `active`, that number is traced."""
@@ -114,15 +129,20 @@ class Components(ABC):
             self._weights_prior.checked((self.size,) * self._weight_axes)
         self._family.check_prior(dims)
 
+    @property
+    def counts_rows(self) -> Any:
+        """Whether there is a prior that is not flat."""
+        if self.prior is None or self.prior.components is not None:
+            return self.prior is not None
+        return self._weights_prior is not None and (self._weights_prior.extra_mass() != 0).any()
+
     def check_data(self, dataset: Dataset) -> None:
         whole = dataset.whole and self._active is None  # In a sweep over sizes, too large a one only collapses.
         if whole and dataset.n_rows < self.size:
             raise ValueError(
                 f"The data has {dataset.n_rows} rows, so fewer distinct rows than the {self.size} {self._noun}."
             )
-        concentration = getattr(self._weights_prior, "concentration", 1)
-        flat = is_traced(concentration) or np.all(np.equal(concentration, 1))
-        if self.prior is not None and not (flat and self.prior.components is None):
+        if not is_traced(counts := self.counts_rows) and counts:
             check_counts_rows(dataset)
         self._family.check_size(self.size, dataset.dims)
         self._family.check_data(dataset.bare())

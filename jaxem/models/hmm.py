@@ -1,6 +1,5 @@
 """A hidden Markov model with emissions from any family."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -25,7 +24,7 @@ from jaxem.families.mass import at_an_end, root_chart, say
 from jaxem.families.priors import Dirichlet, Prior
 from jaxem.kernels.chain import Chain
 from jaxem.kernels.xla.layout import ROWS_FIRST
-from jaxem.models.components import Components, as_probabilities, averaging_one, without_traces
+from jaxem.models.components import Components, FamilyChart, as_probabilities, averaging_one, without_traces
 from jaxem.models.scoring import Scorer, score, score_blocks, score_dataset, write
 from jaxem.precision import infinite_if_impossible, matmul
 from jaxem.trees import divide_or, working_dtype
@@ -198,21 +197,14 @@ class HMM(Components):
         on_chain = 0.0 if prior is None else prior.log_prob(chain, (chain != 0) | (prior.extra_mass() == 0))
         return on_chain + self._family.log_prior(params.components)
 
-    @property
-    def chart(self) -> Callable[[HMMParams], Chart]:
-        """The model has this hook only if its family does."""
-        family_chart = self._family.chart  # type: ignore[attr-defined]
-
-        def chart(params: HMMParams) -> Chart:
-            shares = self.shares(params)
-            parts = (
-                _chain_chart(params.initial, _INITIAL_SAY),
-                _chain_chart(params.transition, say(shares)[:, None]),
-                family_chart(params.components, shares),
-            )
-            return Chart.of_parts(parts, lambda fields: self.hold(HMMParams(*fields), params))
-
-        return chart
+    def _chart(self, family_chart: FamilyChart, params: HMMParams) -> Chart:
+        shares = self.shares(params)
+        parts = (
+            _chain_chart(params.initial, _INITIAL_SAY),
+            _chain_chart(params.transition, say(shares)[:, None]),
+            family_chart(params.components, shares),
+        )
+        return Chart.of_parts(parts, lambda fields: self.hold(HMMParams(*fields), params))
 
     def leeway(self, params: HMMParams) -> Array | float:
         return self._family.leeway(params.components, self.shares(params))

@@ -22,7 +22,15 @@ from jaxem.families.priors import Prior
 from jaxem.kernels.special import safe_log
 from jaxem.kernels.xla.layout import ROWS_FIRST, Logits
 from jaxem.models import labels as known
-from jaxem.models.components import Components, as_probabilities, averaging_one, bare, simplex_chart, without_traces
+from jaxem.models.components import (
+    Components,
+    FamilyChart,
+    as_probabilities,
+    averaging_one,
+    bare,
+    simplex_chart,
+    without_traces,
+)
 from jaxem.models.finite import FiniteLatent
 from jaxem.models.scoring import score
 from jaxem.models.starts import farthest_rows
@@ -172,16 +180,9 @@ class Mixture(Components, FiniteLatent):
         on_weights = 0.0 if self._weights_prior is None else self._weights_prior.log_prob(params.weights)
         return on_weights + self._family.log_prior(params.components)
 
-    @property
-    def chart(self) -> Callable[[MixtureParams], Chart]:
-        """A mixture has this hook only if its family does."""
-        family_chart = self._family.chart  # type: ignore[attr-defined]
-
-        def chart(params: MixtureParams) -> Chart:
-            parts = simplex_chart(params.weights, say(params.weights)), family_chart(params.components, params.weights)
-            return Chart.of_parts(parts, lambda fields: self.hold(MixtureParams(*fields), params))
-
-        return chart
+    def _chart(self, family_chart: FamilyChart, params: MixtureParams) -> Chart:
+        parts = simplex_chart(params.weights, say(params.weights)), family_chart(params.components, params.weights)
+        return Chart.of_parts(parts, lambda fields: self.hold(MixtureParams(*fields), params))
 
     def runs_alone(self, params: MixtureParams) -> Array:
         return self._family.runs_alone(params.components, safe_log(params.weights))

@@ -102,6 +102,7 @@ class VariationalMixture(FiniteLatent):
     _prepared: tuple[Mixture, Array] | None = field(default=None, repr=False)
 
     exact: ClassVar[bool] = False
+    counts_rows: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fixed", Mixture(self.family, self.n_components, fixed=self.fixed).fixed)

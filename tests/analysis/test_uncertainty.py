@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import jax
 import numpy as np
 import pytest
@@ -192,3 +194,29 @@ def test_the_bootstrap_leaves_labelled_components_in_their_places():
     counts = rng.poisson(1, (4000, 200))
     expected = counts @ (x * labels) / (counts @ labels) - counts @ (x * (1 - labels)) / (counts @ (1 - labels))
     assert stats.ks_2samp(np.diff(resampled.params.components.means[..., 0]).ravel(), expected).pvalue > 0.01
+
+
+@dataclass(frozen=True)
+class Waits:
+    """A family with no chart."""
+
+    def init(self, x, resp):
+        return self.m_step(None, resp.sum(0), self.statistics(None, x, resp))
+
+    def log_prob(self, means, x):
+        return -x / means - jax.numpy.log(means)
+
+    def statistics(self, means, x, resp):
+        return (resp * x).sum(0)
+
+    def m_step(self, means, mass, stats):
+        return stats / mass
+
+
+def test_a_family_of_the_users_needs_no_chart_for_its_errors():
+    labels = np.repeat([0, 1], [100, 300])
+    data = jaxem.Labelled(x := np.random.default_rng(0).exponential(1 + labels), labels)
+    params = jaxem.MixtureParams([0.25, 0.75], means := np.array([x[:100].mean(), x[100:].mean()]))
+    errors = jaxem.standard_errors(jaxem.Mixture(Waits(), 2), params, data)
+    np.testing.assert_allclose(errors.weights, np.sqrt(0.25 * 0.75 / 400), rtol=1e-5)
+    np.testing.assert_allclose(errors.components, means / np.sqrt([100, 300]), rtol=1e-5)

@@ -104,3 +104,17 @@ def test_small_batches_keep_a_good_start(schedule, size):
     state, _ = jax.lax.scan(lambda s, batch: (em.update(s, batch), None), state, x.reshape(-1, size, 2))
     np.testing.assert_allclose(state.params.weights, 1 / 8, atol=0.05)
     np.testing.assert_allclose(state.params.components.means, centres, atol=0.4)
+
+
+def test_padding_is_not_counted_in_a_small_batch_and_heavy_rows_are():
+    rng, em = np.random.default_rng(0), jaxem.OnlineEM(mixture("diag", 2))
+    sides = rng.random(20_000) < 0.5
+    x, weights = np.float32(rng.normal(10 * sides))[:, None], np.float32(1 + 3 * sides)[:, None]
+
+    def run(*batches):
+        state = em.init(start_near(np.array([[0.0], [10]]), "diag"), x)
+        return jax.lax.scan(lambda s, batch: (em.update(s, *batch), None), state, batches)[0].params
+
+    params = run(x, weights)
+    np.testing.assert_allclose(params.weights, [0.2, 0.8], atol=0.05)
+    assert_close(run(*(np.pad(a, ((0, 0), (0, 127))) for a in (x, weights))), params, 1e-4)

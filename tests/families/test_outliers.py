@@ -69,7 +69,8 @@ def test_a_sentinel_in_a_default_prior_does_not_merge_the_clusters(model):
 def test_a_default_prior_leaves_out_gross_outliers_and_nothing_else():
     rng = np.random.default_rng(0)
     rare = np.where(np.arange(3001) < 90, 1e4, 0)
-    X = np.column_stack([rng.normal(size=3001), rng.lognormal(size=3001), rare, np.arange(3001) % 2 * 1e4])
+    claims = rng.lognormal(0, 4, 3001) * (np.arange(3001) % 100 == 0)
+    X = np.column_stack([rng.normal(size=3001), rng.lognormal(size=3001), rare, np.arange(3001) % 2 * 1e4, claims])
     X[7, 0] = X[8, 2] = 1e9
     kept = np.where(X == 1e9, np.nan, X)
     estimator = BayesianGaussianMixture(covariance_type="diag", max_iter=0, n_init=1).fit(X)

@@ -1,5 +1,6 @@
 import warnings
 
+import jax
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -83,3 +84,5 @@ def test_weights_that_add_up_to_one_are_refused_where_a_prior_would_outweigh_the
     ):
         with pytest.raises(ValueError, match=r"adds up to 1.*number of rows, 300"):
             jaxem.fit(model, X, key=KEY, sample_weight=np.full(300, 1 / 300))
+    traced = jax.jit(lambda weights: jaxem.fit(model, X, key=KEY, sample_weight=weights, n_init=1).status)
+    assert traced(np.full(300, 1 / 300)) == jaxem.Status.INVALID_INPUT and traced(np.ones(300)) == 0
