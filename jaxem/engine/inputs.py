@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxem.data import hosts
 from jaxem.data.blocks import Blocks
-from jaxem.data.checks import check_finite, check_weights
+from jaxem.data.checks import check_counts_rows, check_finite, check_weights
 from jaxem.data.convert import as_arrays, as_weights, narrowed
 from jaxem.data.dataset import Dataset, named
 from jaxem.data.placement import Placement, place
@@ -141,6 +141,8 @@ def check_data(model: Model, example: Dataset, parts: Iterable[Dataset]) -> None
     try:
         if hasattr(model, "check_data") and example.n_rows:
             model.check_data(example)
+        if not is_traced(counts := getattr(model, "counts_rows", False)) and counts:
+            check_counts_rows(example)
     except ValueError:
         if not is_traced(example):
             explain(model, parts)

@@ -77,8 +77,9 @@ class _Noisy(Gaussian):
         offsets = Incomplete(form, x).offsets.mT if self.missing else x - params.means[:, None]
         precision = product(transpose(form.whiten), form.whiten)
         pulls = matmul(offsets, precision) if precision.ndim == 3 else offsets * precision[:, None]
-        filled = jnp.where(jnp.isnan(x), super().expected(params, x, resp), x) if self.missing else x
-        return filled - self.noise * (resp[..., None] * pulls).sum(0)
+        if self.missing:
+            x = jnp.where(jnp.isnan(x), (resp[..., None] * (params.means[:, None] + offsets)).sum(0), x)
+        return x - self.noise * (resp[..., None] * pulls).sum(0)
 
 
 def noisy(family: Any, params: GaussianParams, noise: Any) -> tuple[Gaussian, GaussianParams]:

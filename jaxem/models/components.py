@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxem.data.checks import check_counts_rows, check_distinct
+from jaxem.data.checks import check_distinct
 from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset, table_of
 from jaxem.data.rows import Rows
@@ -142,8 +142,6 @@ class Components(ABC):
             raise ValueError(
                 f"The data has {dataset.n_rows} rows, so fewer distinct rows than the {self.size} {self._noun}."
             )
-        if not is_traced(counts := self.counts_rows) and counts:
-            check_counts_rows(dataset)
         self._family.check_size(self.size, dataset.dims)
         self._family.check_data(dataset.bare())
         if whole and not is_traced(dataset):

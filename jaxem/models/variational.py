@@ -16,7 +16,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxem.data.checks import check_counts_rows
 from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset
 from jaxem.data.rows import Rows
@@ -257,7 +256,6 @@ class VariationalMixture(FiniteLatent):
         self.prior.checked(self.family.structure._replace(correlated=True), dims)
 
     def check_data(self, dataset: Dataset) -> None:
-        check_counts_rows(dataset)
         self.family.check_size(self.n_components, dataset.dims)
         self.family.check_data(dataset.bare())
 
