@@ -89,6 +89,8 @@ def density(model: Any, params: Any, data: Any, *, column: Any = 0, sample_weigh
     else:
         low, high = (low, high) if low < high else (low - 1, high + 1)
         grid, bins = np.linspace(low, high, 400), np.linspace(low, high, int(np.clip(len(x) ** 0.5, 10, 100)) + 1)
+    # An even grid alone would step over a narrow component.
+    grid = np.union1d(grid, np.clip(np.quantile(x, np.linspace(0, 1, len(grid)), method="nearest"), low, high))
     heights = np.histogram(x, bins, weights=weights.astype(float))[0] / weights.sum(dtype=float) / np.diff(bins)
     ax.stairs(heights, bins, fill=True, color="0.85")
 

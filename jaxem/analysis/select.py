@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxem.analysis.padding import padded, unpadded
+from jaxem.data.checks import check_weights
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, Sequences, is_seen, named
 from jaxem.data.rows import Rows
@@ -21,12 +22,15 @@ from jaxem.engine.model import Params, freeze, is_exact, thaw
 from jaxem.engine.passes import local_sums, reported
 from jaxem.engine.result import FitResult, Status, is_comparable
 from jaxem.engine.setup import set_up
+from jaxem.families.product import Product
 from jaxem.models.components import Components
 from jaxem.models.factor_analysis import FactorAnalysis
 from jaxem.trees import Static
 
 _CRITERIA = ("bic", "aic", "icl", "heldout")
 _HELD_OUT_SHARE = 0.2
+# A fifth of so few effective rows says nothing of the rest.
+_FEW_ROWS = 100
 
 
 class Candidate(NamedTuple):
@@ -183,15 +187,22 @@ def _with_own_checkpoint(options: dict[str, Any], name: Any) -> dict[str, Any]:
 
 
 def _split(dataset: Any, key: Array) -> list[tuple[Dataset, None]]:
-    """Two sets of weights on the same rows. A whole number of repeats is split as those rows would be."""
+    """Two sets of weights on the same rows. The repeats in a table of frequencies are split as those rows would be.
+
+    Fractional weights on many rows are no such repeats, and a row on both sides would favour the largest model.
+    """
     if not isinstance(dataset, Dataset):
         raise ValueError("Data that is out of core is not split. Give the held-out rows as validation.")
-    rng, weights = np.random.default_rng(jax.random.key_data(key).tolist()), np.asarray(dataset.weighted().weights)
+    check_weights(weights := np.asarray(dataset.weighted().weights))
+    rng, shares = np.random.default_rng(jax.random.key_data(key).tolist()), weights / weights.sum(dtype=float)
     first = dataset.data.first if isinstance(dataset.data, Sequences) else np.ones(len(weights), bool)
-    if isinstance(dataset.data, Sequences) or (weights % 1).any() or weights.min() < 0:
+    if isinstance(dataset.data, Sequences) or ((weights % 1).any() and 1 / np.square(shares).sum() > _FEW_ROWS):
         held = weights * (rng.permutation(first.sum()) < round(_HELD_OUT_SHARE * first.sum()))[np.cumsum(first) - 1]
     else:
-        held = rng.binomial(weights.astype(np.int64), _HELD_OUT_SHARE).astype(weights.dtype)
+        unit = min(weights[weights > 0].mean(), 1)
+        repeats, rest = np.divmod(weights, unit)
+        held = unit * rng.binomial(repeats.astype(np.int64), _HELD_OUT_SHARE)
+        held = np.minimum(held + rest * rng.binomial(1, _HELD_OUT_SHARE, len(rest)), weights).astype(weights.dtype)
     if not held.any():
         raise ValueError("There are too few rows or sequences to hold some out. Give validation.")
     return [(dataset._replace(weights=part), None) for part in (weights - held, held)]
@@ -212,13 +223,15 @@ def _seen_weight(rows: Rows) -> Array:
 def _label(model: Any) -> tuple[str, int | None]:
     """What a model's kind is called, and its size."""
     own = getattr(model, "family", model)
-    words = [
-        type(model).__name__,
-        type(own).__name__ * (own is not model),
-        getattr(own, "covariance", ""),
-        getattr(own, "noise", ""),
-    ]
+    words = [type(model).__name__ * (own is not model), _kind(own)]
     if isinstance(model, Components):
         words += [f"{own.n_factors} factors" if hasattr(own, "n_factors") else "", "with a prior" * bool(model.prior)]
     size = model.size if isinstance(model, Components) else getattr(model, "n_factors", None)
     return " ".join(filter(None, words)), size
+
+
+def _kind(family: Any) -> str:
+    if isinstance(family, Product):
+        return " × ".join(map(_kind, family.families))
+    words = type(family).__name__, getattr(family, "covariance", ""), getattr(family, "noise", "")
+    return " ".join(filter(None, words))

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxem import archive
 from jaxem.data import hosts
-from jaxem.engine.identity import describe_data
+from jaxem.engine.identity import CONTENTS, describe_data
 from jaxem.engine.loop import Group
 from jaxem.engine.migration import Entries, from_version_1
 from jaxem.engine.program import Job
@@ -96,7 +96,7 @@ class Keeper:
     def _read(self) -> tuple[dict[str, Any], Entries]:
         header, saved = archive.read(self._path, _KIND)
         for name, own in self._identity.items():
-            if (other := header.get("fit", {}).get(name)) != own:
+            if (other := header.get("fit", {}).get(name, own if name == CONTENTS else None)) != own:
                 what = "other data" if name == "data" else f"another {name}"
                 raise ValueError(
                     f"The checkpoint {self._path} is of a fit with {what}: "

@@ -16,8 +16,9 @@ from jaxem.data.blocks import on_devices, pack
 from jaxem.data.checks import check_total_weight
 from jaxem.data.dataset import Dataset, Labelled, joined
 from jaxem.data.stream import Batches
-from jaxem.engine.fit import fit
+from jaxem.engine.fit import fit, is_function
 from jaxem.engine.inputs import (
+    accept_params,
     batches_of,
     check_count,
     check_placement,
@@ -89,6 +90,9 @@ def fit_online(
     if whole:
         _warn_if_degenerate(start)
         return state._replace(params=start.params)
+    if hasattr(model, "reopened"):
+        given = init and accept_params(model, init(key) if is_function(init) else init, head)
+        state = state._replace(params=model.reopened(state.params, given))
     state, spread = state._replace(step=jnp.int32(_HEAD_BATCHES)), _Spread(blocks[:-1])
 
     def steps(blocks: Any) -> Iterator[Array]:
@@ -104,7 +108,7 @@ def fit_online(
             explain_step(model, batches)
         em = OnlineEM(model, schedule, total_weight=em.total_weight or float(state.weight))
     state = jax.device_put(jax.device_get(state))
-    _check(model, state.params, spread.rows(), size, key)
+    _check(model, state.params, spread.rows(em.total_weight), size, key)
     return state
 
 
@@ -157,8 +161,10 @@ class _Spread:
         self._seen += 1
         return block
 
-    def rows(self) -> Dataset:
-        return _together([self._kept[i * len(self._kept) // _HEAD_BATCHES] for i in range(_HEAD_BATCHES)])
+    def rows(self, total: Any) -> Dataset:
+        """With the `total` weight of all rows, against which a prior is weighed."""
+        rows = _together([self._kept[i * len(self._kept) // _HEAD_BATCHES] for i in range(_HEAD_BATCHES)]).weighted()
+        return rows._replace(weights=rows.weights * float(total / rows.weights.sum(dtype=float)))
 
 
 def _check(model: Model, params: Any, rows: Dataset, batch_size: int, key: Any) -> None:
@@ -166,7 +172,7 @@ def _check(model: Model, params: Any, rows: Dataset, batch_size: int, key: Any) 
     refit = fit(model, rows, key=key, init=params, max_iter=_CHECK_STEPS, tol=0, accelerate=False)
     if refit.lower_bound == -np.inf:
         raise ValueError(refit.message)
-    gain = float(refit.lower_bound - refit.history[0]) / float(np.sum(rows.weighted().weights))
+    gain = float(refit.lower_bound - refit.history[0]) / float(np.sum(rows.weights))
     chance = (10 + 2 * sum(np.size(leaf) for leaf in jax.tree.leaves(params))) / (_HEAD_BATCHES * batch_size)
     if not gain <= chance + _MOST_GAIN and not is_stochastic(model):
         raise ValueError(

@@ -30,6 +30,8 @@ from jaxem.trees import any_in_batch, choose, typed_like
 
 # GMRES makes one pass over the data for each vector. It keeps this many, and restarts at most this often.
 _KRYLOV_VECTORS, _KRYLOV_RESTARTS = 40, 25
+# So many M steps on a reweighted sample show a coordinate's scale. A smaller share of its size can be rounding.
+_PROBES, _LEAST_MOVE = 4, 1e-4
 
 Scored = tuple[Params, Array, Array]
 
@@ -96,8 +98,11 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
         raise ValueError('A stochastic E step has no fixed point to differentiate. Use gradient="unrolled".')
 
     with exact_products():
-        zero, unravel = ravel_pytree(chart_of(model, result.params).to_free(result.params))
-    zero = jnp.zeros_like(zero)
+        own = chart_of(model, result.params)
+        zero, unravel = ravel_pytree(own.to_free(result.params))
+    zero, units, size = jnp.zeros_like(zero), jnp.ones_like(zero), jnp.ones_like(zero)
+    if not (own.calibrated or is_generalised(model)):
+        units, size = _units(set_up(*inputs[:-1]), result.params)
 
     def near(function: Callable[..., Any], free: Array, inputs: Inputs) -> Any:
         def run(rows: Rows, setup: Setup, free: Array, fitted: Params, number: Array) -> Any:
@@ -107,7 +112,7 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
                 chart = natural_chart(still, fitted, replace(rows, data=data, weights=weights))
             else:
                 chart = chart_of(still, fitted)
-            params = typed_like(fitted, chart.from_free(unravel(free)))
+            params = typed_like(fitted, chart.from_free(unravel(free * units)))
             # Fixed fields are inputs and not unknowns, or I − ∂M/∂θ would be singular.
             if hasattr(model, "hold") and inputs.starts is not None:
                 params = model.hold(params, setup.start(number))
@@ -123,7 +128,7 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
             free = chart.to_free(params)
             return ravel_pytree(free)[0] - ravel_pytree(slope_in(chart, model, free, params, rows)[1])[0]
         stepped = model.m_step(params, rows.add_shards(local_sums(model, params, rows)[0]))
-        return ravel_pytree(chart.to_free(stepped))[0]
+        return ravel_pytree(chart.to_free(stepped))[0] / units
 
     residual, push = jax.jvp(partial(near, em_step, zero), (inputs,), (change,))
     _, pull = jax.linearize(lambda free: near(em_step, free, inputs), zero)
@@ -131,10 +136,31 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
     tangents = jax.jvp(score, (zero, inputs), (move, change))[1]
 
     # With tol=0 a run ends as MAX_ITER wherever it is, so its last step must tell.
-    size = 1 if hasattr(model, "chart") or is_generalised(model) else jnp.abs(ravel_pytree(result.params)[0])
     at_rest = (jnp.abs(residual) <= jnp.finfo(zero.dtype).eps ** (2 / 3) * size).all()
     reached = result.converged | ((result.status == Status.MAX_ITER) & at_rest)
     return jax.tree.map(lambda tangent: tangent * jnp.where(reached, 1, jnp.nan), tangents)
+
+
+def _units(setup: Setup, params: Params) -> tuple[Array, Array]:
+    """For a chart that is not calibrated: how far one row moves each coordinate, and its size in those units.
+
+    In raw units, the solver would take any error in a small coordinate for rounding in a large one.
+    """
+    (setup, params), key = lax.stop_gradient((setup, params)), jax.random.key(0)
+    model, (data, weights) = setup.model, setup.sample
+
+    def free(other: Params) -> Array:
+        with exact_products():
+            return ravel_pytree(chart_of(model, params).to_free(other))[0]
+
+    def stepped(factors: Array) -> Array:
+        return free(model.m_step(params, local_sums(model, params, Rows(data, weights * factors))[0]))
+
+    steps = lax.map(stepped, jax.random.uniform(key, (_PROBES, len(weights)), weights.dtype, 0.5, 1.5))
+    moves = jnp.abs(steps[1:] - steps[0]).max(0) * jnp.sqrt((weights > 0).sum())
+    size = jnp.nan_to_num(jnp.abs(free(jax.tree.map(lambda leaf: 0.9 * leaf, params)))) / 0.1
+    units = jnp.where(moves > _LEAST_MOVE * size, moves, jnp.where(size > 0, size, 1))
+    return units, jnp.maximum(size / units, 1)
 
 
 def _solve(matvec: Callable[[Array], Array], target: Array) -> Array:

@@ -1,6 +1,7 @@
 """Says which fit this is, in words that are the same in every process and on any devices."""
 
 import dataclasses
+import enum
 import functools
 import hashlib
 import numbers
@@ -20,11 +21,16 @@ from jaxem.engine.plan import Settings
 from jaxem.engine.program import Inputs
 from jaxem.trees import per_row, working_dtype
 
+# The entry for what the model's own objects hold. A checkpoint may lack it.
+CONTENTS = "setting in its model"
+
 
 def describe_arguments(settings: Settings, inputs: Inputs) -> dict[str, str]:
     parts = {"model": thaw(inputs.frozen), "key": inputs.key, "init": inputs.starts, "tol": inputs.tol}
     parts |= {name: getattr(settings, name) for name in ("n_init", "max_iter", "accelerate", "race")}
-    return {"precision": working_dtype().name} | {name: describe(value) for name, value in parts.items()}
+    opaque: list[Any] = []
+    texts = {"precision": working_dtype().name} | {name: describe(value, opaque) for name, value in parts.items()}
+    return texts | {CONTENTS: describe([_contents(value) for value in opaque], [])}
 
 
 def describe_data(source: Any) -> str:
@@ -33,27 +39,40 @@ def describe_data(source: Any) -> str:
     return f"{int(n_rows):,} rows with the checksum {int(checksum):08x}"
 
 
-def describe(value: Any) -> str:
-    """Like `repr`, without addresses, and without fields at their defaults, of which a later version may have more."""
+def describe(value: Any, opaque: list[Any]) -> str:
+    """Like `repr`, without addresses, and without fields at their defaults, of which a later version may have more.
+
+    Objects of any other kind are only named, and added to `opaque`.
+    """
+    inner = functools.partial(describe, opaque=opaque)
     if dataclasses.is_dataclass(value):
         fields = {field.name: (getattr(value, field.name), field.default) for field in dataclasses.fields(value)}
         given = [
-            f"{name}={text}" for name, (own, usual) in fields.items() if (text := describe(own)) != describe(usual)
+            f"{name}={text}" for name, (own, usual) in fields.items() if (text := inner(own)) != describe(usual, [])
         ]
         return f"{type(value).__name__}({', '.join(given)})"
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return describe(jax.random.key_data(value))
+        return inner(jax.random.key_data(value))
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         array = np.asarray(value)
         digest = hashlib.sha256(array.astype(np.float64).tobytes()).hexdigest()[:16]
         return str(array) if array.ndim == 0 else f"array{array.shape}:{digest}"
     if isinstance(value, functools.partial):
-        return describe((value.func, value.args, value.keywords) if value.args or value.keywords else value.func)
+        return inner((value.func, value.args, value.keywords) if value.args or value.keywords else value.func)
     if isinstance(value, tuple | list | dict):
-        return f"({', '.join(map(describe, sorted(value.items()) if isinstance(value, dict) else value))})"
+        return f"({', '.join(map(inner, sorted(value.items()) if isinstance(value, dict) else value))})"
     if isinstance(value, numbers.Number | str | None):
         return repr(value)
+    opaque += [] if hasattr(value, "__qualname__") else [value]
     return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(describe(member, []) for member in value)
+    if isinstance(value, enum.Enum | bytes | range | np.dtype):
+        return repr(value)
+    return {name: own for name, own in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
 
 
 def _checksum(rows: Rows) -> tuple[Array, Array]:

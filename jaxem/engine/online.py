@@ -138,7 +138,10 @@ def _update(shards: Shards, *arguments: Any) -> tuple[OnlineState, Array]:
         share = jnp.where(earlier < needed, weight / seen, rate * weight / (rate * weight + (1 - rate) * usual))
         stats, bound = jax.tree.map(lambda a, b: a + share * (b / weight - a), (state.stats, state.bound), sums)
         scale = seen if total_weight is None else total_weight
-        params = choose(earlier + 1 < needed, old, model.m_step(old, jax.tree.map(lambda leaf: leaf * scale, stats)))
+        params = model.m_step(old, jax.tree.map(lambda leaf: leaf * scale, stats))
+        params = choose(
+            earlier + 1 < needed, old, model.reopened(params, old) if hasattr(model, "reopened") else params
+        )
         stats = model.rebase(stats, old, params) if hasattr(model, "rebase") else stats
         new = typed_like(state[:-1], (params, stats, bound, state.step + 1, seen))
         finite = jnp.isfinite(bound) & ~jnp.isnan(sum(leaf.sum() for leaf in jax.tree.leaves(params)))

@@ -34,11 +34,13 @@ def marginal(family: Any, params: GaussianParams, columns: Any) -> tuple[Gaussia
 
 
 def covariance_block(family: Any, params: Any, columns: list[int]) -> tuple[Array, Array]:
-    """The means (K, C) of some columns and their covariances (K, C, C), or for Student's t their scales."""
+    """The means (K, C) of one or two columns and their covariances (K, C, C), or for Student's t their scales."""
     if isinstance(family, Product):
         for own, own_params, group in zip(family.families, params, family.columns, strict=True):
             if set(columns) <= set(group):
                 return covariance_block(own, own_params, [group.index(column) for column in columns])
+        means, blocks = zip(*(covariance_block(family, params, [column]) for column in columns), strict=True)
+        return jnp.hstack(means), jnp.hstack(blocks) * np.eye(len(columns))
     kept, shared = np.array(columns), jnp.zeros(())
     if isinstance(family, LowRankGaussian):
         shared = matmul(params.loadings[:, kept], params.loadings[:, kept].mT)

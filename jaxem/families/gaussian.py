@@ -390,5 +390,6 @@ class Gaussian(BuiltIn):
             count = structure.over_components(mass - prior.strength + 1) + extra_count
         stack = self.stack(params) if "covariances" in self._fixed else divide_or(scatter, per_row(count, scatter), 0)
         means, variances = params.means + shift, diagonal(stack)
-        before = floor.Before(params.means, diagonal(self.stack(params)))
+        # Where eigenvalues are pooled by rank, a floor for the rounding of a wide one would widen all the narrow ones.
+        before = floor.Before(params.means, diagonal(self.stack(params)) * (structure.code[1:] != "EV"))
         return means, structure.over_columns(stack), self._floor(shares, means, variances, before)

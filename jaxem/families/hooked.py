@@ -66,6 +66,10 @@ class Hooked(Family):
         """A start near these parameters, off any boundary that the M step could not leave."""
         return params
 
+    def reopened(self, params: Params) -> Params:
+        """Next to the same parameters, which rule out no row."""
+        return params
+
     def log_prior(self, params: Params) -> Array | float:
         return 0.0
 

@@ -12,6 +12,8 @@ from jaxem.trees import per_row
 
 # A component with fewer rows than this is reported as empty.
 EMPTY_ROWS = 0.01
+# A probability or a rate this small changes no sum, but one row that speaks clearly for it can still raise it.
+RARE = 1e-14
 
 
 def say(weights: PerComponent) -> PerComponent:

@@ -4,6 +4,8 @@ The volume λ, the shape A and the orientation D are each Equal across component
 Each function takes the components' own covariances and their shares of the rows, and returns the best that obey.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -15,7 +17,8 @@ from jaxem.trees import divide_or, per_row
 
 Spectra = Float[Array, "components dims"]
 
-# Volumes and a common shape are found in turn this often. Each turn gains several digits.
+# Volumes and a common shape are found in turn this often. Unlike shapes need many more turns, so each M step goes on
+# from the volumes of the last.
 _TURNS = 12
 # Common axes are swept this often. They go on from the previous ones, so any number raises the bound.
 _SWEEPS = 3
@@ -23,10 +26,12 @@ _SWEEPS = 3
 
 def constrain(code: str, stack: Stack, shares: Array, previous: Stack, constant: Bool[Array, " dims"]) -> Stack:
     """A `constant` column has no say in any volume or shape, and keeps its variance."""
+    sizes = _mean(diagonal(previous), ~constant)
+    volumes = jnp.maximum(sizes / sizes.max(), jnp.finfo(stack.dtype).eps ** 2)
     if stack.ndim == 2:
-        return jnp.where(constant, stack, _spectra(code, stack, shares, ~constant))
+        return jnp.where(constant, stack, _spectra(code, stack, shares, ~constant, volumes))
     if code == "VEE":
-        found = _proportional(stack, shares, ~constant)
+        found = _proportional(stack, shares, ~constant, volumes)
     elif code == "EVV":
         found = stack * per_row(_equal_volumes(jnp.square(diagonal(factor(stack)[0])), shares, ~constant), stack)
     else:
@@ -35,7 +40,8 @@ def constrain(code: str, stack: Stack, shares: Array, previous: Stack, constant:
             spectra, axes = jacobi.diagonalise(own)
         else:
             spectra, axes = _common_axes(code, own, shares, _sorted_last(previous, constant), counted)
-        found = symmetric(matmul(axes * _spectra(code, _positive(spectra, own), shares, counted)[:, None, :], axes.mT))
+        spectra = _spectra(code, _positive(spectra, own), shares, counted, volumes)
+        found = symmetric(matmul(axes * spectra[:, None, :], axes.mT))
     return jnp.where(constant | constant[:, None], stack, found)
 
 
@@ -44,14 +50,14 @@ def _sorted_last(stack: Stack, constant: Array) -> Stack:
     return with_diagonal(jnp.where(constant | constant[:, None], 0, stack), jnp.where(constant, 0, diagonal(stack)))
 
 
-def _spectra(code: str, own: Spectra, shares: Array, counted: Array) -> Spectra:
+def _spectra(code: str, own: Spectra, shares: Array, counted: Array, volumes: Array | None = None) -> Spectra:
     """The variances along given axes."""
     if code[:2] == "VV":
         return own
     if code[:2] == "EV":
         return own * _equal_volumes(own, shares, counted)[:, None]
     if code[:2] == "VE":
-        return _proportional(own, shares, counted)
+        return _proportional(own, shares, counted, volumes)
     return jnp.broadcast_to(_pooled(own, shares), own.shape)
 
 
@@ -75,14 +81,14 @@ def _equal_volumes(own: Spectra, shares: Array, counted: Array) -> Array:
     return (shares * volumes).sum() / volumes
 
 
-def _proportional(stack: Stack, shares: Array, counted: Array) -> Stack:
-    """λ_k C."""
+def _proportional(stack: Stack, shares: Array, counted: Array, volumes: Any) -> Stack:
+    """λ_k C, from a first guess at each λ."""
 
     def turn(_: Array, carry: tuple[Array, Stack]) -> tuple[Array, Stack]:
         common = _pooled(stack, shares / carry[0])
         return _mean(diagonal(sandwich(factor(common)[1], stack)), counted), common
 
-    volumes, common = lax.fori_loop(0, _TURNS, turn, (jnp.ones_like(shares), stack[:1]))
+    volumes, common = lax.fori_loop(0, _TURNS, turn, (volumes.astype(stack.dtype), stack[:1]))
     return per_row(volumes, stack) * common
 
 

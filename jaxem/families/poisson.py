@@ -16,7 +16,7 @@ from jaxem.families.columns import ColumnSums, filled
 from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import PerComponent, Responsibilities, Table
-from jaxem.families.mass import EMPTY_ROWS, root_chart, say
+from jaxem.families.mass import EMPTY_ROWS, RARE, root_chart, say
 from jaxem.families.priors import GammaPrior
 from jaxem.families.tallies import START_COUNT, check_counts, members_for_counts, unless_counts
 from jaxem.kernels import draws
@@ -81,6 +81,9 @@ class Poisson(TwoForms):
 
     def chart(self, params: PoissonParams, weights: PerComponent) -> Chart:
         return Chart.of_parts([root_chart(params.rates, say(weights)[:, None])], PoissonParams._make)
+
+    def reopened(self, params: PoissonParams) -> PoissonParams:
+        return PoissonParams(jnp.maximum(params.rates, RARE))
 
     def log_prior(self, params: PoissonParams) -> Array | float:
         return 0.0 if self._prior is None else self._prior.log_prob(params.rates)

@@ -103,6 +103,9 @@ class Product(Hooked):
     def loosen(self, params: tuple) -> tuple:
         return self._each("loosen", params)
 
+    def reopened(self, params: tuple) -> tuple:
+        return self._each("reopened", params)
+
     def take(self, params: tuple, index: Any) -> tuple:
         return self._each("take", params, self._same(index))
 

@@ -14,7 +14,7 @@ from jaxem.families.columns import filled
 from jaxem.families.evaluator import Evaluated, Evaluator
 from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import PerComponent, Responsibilities, Table
-from jaxem.families.mass import at_an_end, root_chart, say, topped_up
+from jaxem.families.mass import RARE, at_an_end, root_chart, say, topped_up
 from jaxem.families.priors import Dirichlet
 from jaxem.kernels.special import deviance, log_factorial, safe_log, stirling_of_count
 from jaxem.kernels.xla.layout import entrywise, sum_rows
@@ -117,6 +117,9 @@ class Tallies(TwoForms):
     def chart(self, params: Params, weights: PerComponent) -> Chart:
         to_free, from_free, _ = root_chart(self.cells(params), say(weights)[:, None, None] * self.typical_draws())
         return Chart(lambda other: to_free(self.cells(other)), lambda free: self.from_moments(from_free(free)))
+
+    def reopened(self, params: Params) -> Params:
+        return self.from_cells(jnp.maximum(self.cells(params), RARE * (self.slots(self.dims(params)) >= 0)))
 
     def log_prior(self, params: Params) -> Array | float:
         if self._prior is None:

@@ -19,6 +19,7 @@ from jaxem.engine.model import INIT_ROWS, Chart, Health, Params, Stats
 from jaxem.families.family import Family, PerComponent
 from jaxem.families.fixed import as_names, held, refuse_own_start
 from jaxem.families.hooked import Hooked, Kind, hooked
+from jaxem.families.mass import RARE
 from jaxem.families.priors import Dirichlet, Prior
 from jaxem.families.tallies import check_sums
 from jaxem.models.starts import partition
@@ -111,6 +112,15 @@ class Components(ABC):
 
     def loosen(self, params: Any) -> Any:
         return params._replace(components=self._family.loosen(params.components))
+
+    def reopened(self, params: Any, before: Any) -> Any:
+        """Without zeros that only show what some rows lack, and that EM could never leave.
+
+        A weight or a transition that was zero `before` is part of the model. That is None for the model's own start.
+        """
+        own = {name: getattr(params, name) for name in self._own_fields}
+        own = {name: jnp.maximum(own[name], RARE * (before is None or getattr(before, name) > 0)) for name in own}
+        return self.hold(params._replace(**own, components=self._family.reopened(params.components)), params)
 
     def rebase(self, stats: Any, old: Any, new: Any) -> Stats:
         moved = self._family.rebase(stats.mass, stats.components, old.components, new.components)
