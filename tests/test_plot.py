@@ -77,3 +77,17 @@ def test_booleans_have_a_density(ax):
     params = jaxem.MixtureParams([1.0], jaxem.BernoulliParams([[0.25]]))
     jaxem.plot.density(jaxem.Mixture(jaxem.Bernoulli(), 1), params, X[:, 0] > 0, ax=ax)
     np.testing.assert_allclose(ax.lines[0].get_ydata(), [0.75, 0.25], rtol=1e-6)
+
+
+def test_a_narrow_component_keeps_its_peak(ax):
+    params = jaxem.MixtureParams([0.5, 0.5], jaxem.GaussianParams([[0.0], [500.0]], [[0.01], [1e4]]))
+    x = np.random.default_rng(0).normal([0, 500], [0.1, 100], (500, 2)).ravel()
+    curve = jaxem.plot.density(mixture("diag", 2), params, x, ax=ax).lines[0].get_ydata()
+    assert curve.max() == pytest.approx(stats.norm.pdf(0, 0, 0.1) / 2, 1e-2)
+
+
+def test_columns_from_two_groups_of_a_product_have_upright_ellipses(ax):
+    model = jaxem.Mixture(jaxem.Product((jaxem.Gaussian("diag"),) * 2, ([0], [1])), 1)
+    normals = jaxem.GaussianParams([[1.0]], [[4.0]]), jaxem.GaussianParams([[5.0]], [[9.0]])
+    jaxem.plot.components(model, jaxem.MixtureParams([1.0], normals), X[:, :2], ax=ax)
+    np.testing.assert_allclose(np.hypot(*((ax.lines[0].get_xydata() - [1, 5]) / [2, 3]).T), 1, rtol=1e-5)

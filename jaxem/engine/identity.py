@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import itertools
 import numbers
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,8 @@ from jaxem.trees import per_row, working_dtype
 
 # The entry for what the model's own objects hold. A checkpoint may lack it.
 CONTENTS = "setting in its model"
+# Objects can refer to each other without end.
+_MOST_OBJECTS = 64
 
 
 def describe_arguments(settings: Settings, inputs: Inputs) -> dict[str, str]:
@@ -30,7 +33,10 @@ def describe_arguments(settings: Settings, inputs: Inputs) -> dict[str, str]:
     parts |= {name: getattr(settings, name) for name in ("n_init", "max_iter", "accelerate", "race")}
     opaque: list[Any] = []
     texts = {"precision": working_dtype().name} | {name: describe(value, opaque) for name, value in parts.items()}
-    return texts | {CONTENTS: describe([_contents(value) for value in opaque], [])}
+    contents = []
+    for value in itertools.islice(opaque, _MOST_OBJECTS):  # The list grows by what its objects hold.
+        contents.append(describe(_contents(value), opaque))
+    return texts | {CONTENTS: ", ".join(contents)}
 
 
 def describe_data(source: Any) -> str:

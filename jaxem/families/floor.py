@@ -202,7 +202,7 @@ def has_ridge(stack: Stack, floor: Floor) -> Bool[Array, " components"]:
     return ~is_positive_definite(with_diagonal(stack, diagonal(stack) - 1.5 * _ridge(diagonal(stack), floor)))
 
 
-def null_directions(stack: Stack, least: Array, margin: float = 1) -> Int[Array, " components"]:
+def null_directions(stack: Stack, least: Array | float, margin: float = 1) -> Int[Array, " components"]:
     """In how many directions each unfloored covariance has no spread that the floor would leave alone."""
     variances = diagonal(stack)
     flat = variances <= least

@@ -104,6 +104,12 @@ class Gaussian(BuiltIn):
     def _fills_matrices(self) -> bool:
         return self.missing and self.structure.correlated
 
+    @property
+    def _floors_twice(self) -> bool:
+        """Shared axes or shapes can make a sound matrix singular."""
+        free = self.reg_covar is None and "covariances" not in self._fixed
+        return free and self.structure.correlated and bool(self.structure.code)
+
     def survey(self, sample: Rows, rows: Rows) -> Any:
         grid = floor.measure_grid(sample, rows) if self.grid is None and self.reg_covar is None else None
         return grid, self._prior and self._prior.survey(sample, rows)
@@ -195,6 +201,11 @@ class Gaussian(BuiltIn):
         means, stack, limits = self._estimate(params, mass, stats)
         if "covariances" in self._fixed:
             return GaussianParams(means, params.covariances)
+        covariances = self._allowed(params, mass, stack, limits)
+        return GaussianParams(means, floor.apply_floor(covariances, limits) if self._floors_twice else covariances)
+
+    def _allowed(self, params: GaussianParams, mass: PerComponent, stack: Stack, limits: floor.Floor) -> Array:
+        """The components' own covariances, floored and then constrained."""
         live = (self.structure.over_components(mass) > 0) | (self._prior is not None)
         if self.reg_covar is None:
             stack = floor.apply_floor(floor.clip_correlations(stack) if self._fills_matrices else stack, limits)
@@ -202,11 +213,7 @@ class Gaussian(BuiltIn):
             stack = self._regularise(stack, jnp.maximum(diagonal(stack), 0))
         stack = jnp.where(per_row(live, stack), stack, self.stack(params))
         counts = mass if self._prior is None else mass + 1 + self._prior.extra_scatter(self.structure)[1]
-        covariances = self._constrain(stack, counts, params, limits.constant)
-        if self.structure.code and self.structure.correlated and self.reg_covar is None:
-            # Shared axes or shapes can make a sound matrix singular.
-            covariances = floor.apply_floor(covariances, limits)
-        return GaussianParams(means, covariances)
+        return self._constrain(stack, counts, params, limits.constant)
 
     def rebase(self, mass: PerComponent, stats: GaussianStats, old: GaussianParams, new: GaussianParams) -> Any:
         shift = new.means - old.means
@@ -255,9 +262,9 @@ class Gaussian(BuiltIn):
 
     def diagnose(self, params: GaussianParams, mass: PerComponent, stats: GaussianStats, n_rows: Array) -> Health:
         structure, dims = self.structure, params.means.shape[1]
-        means, stack, limits = self._estimate(params, mass, stats)
+        means, own, limits = self._estimate(params, mass, stats)
         shares = mass / mass.sum()
-        stack = parsimony.shared_part(structure.code, stack, shares) if structure.code else stack
+        stack = parsimony.shared_part(structure.code, own, shares) if structure.code else own
         offsets = means - floor.column_moments(shares, means, diagonal(stack))[0]
         within = (per_row(structure.over_components(shares), stack) * stack).sum(0, keepdims=True)
         whole = within + structure.over_columns(outer(shares[:, None] * offsets, offsets, within).sum(0, keepdims=True))
@@ -273,7 +280,10 @@ class Gaussian(BuiltIn):
         flat = jnp.minimum(counts[-1], jnp.where(empty, dims, null).min())
         needs_rows = self._prior is None and "covariances" not in self._fixed
         too_few = needs_rows & (rows < jnp.minimum(structure.fewest_rows(dims - null), n_rows - 0.5))
-        return Health(jnp.where(empty, 0, null - flat), ~empty & ((null == dims) | too_few), empty, flat)
+        collapsed = ~empty & ((null == dims) | too_few)
+        if self._floors_twice:
+            null = jnp.maximum(null, floor.null_directions(self._allowed(params, mass, own, limits), 0))
+        return Health(jnp.where(empty, 0, null - flat), collapsed, empty, flat)
 
     def sample(self, params: GaussianParams, key: Array, labels: Int[Array, " rows"]) -> Float[Array, "rows dims"]:
         root, means = factor(self.stack(params))[0], params.means

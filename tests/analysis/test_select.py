@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -118,3 +119,12 @@ def test_a_winner_that_collapses_on_all_the_rows_gives_way():
     selection = jaxem.select(MODELS[:4], np.random.default_rng(3).standard_t(2, (60, 2)), key=KEY, criterion="heldout")
     best = min(selection.table, key=lambda row: row.score)
     assert best.status == "COLLAPSED" and not best.chosen and selection.result.converged
+
+
+@slow
+def test_a_table_of_frequencies_is_split_as_its_rows_even_if_they_are_fractions():
+    rng = np.random.default_rng(0)
+    values, counts = np.unique(rng.poisson(rng.choice([2, 9], 2000)), return_counts=True)
+    models = [jaxem.Mixture(jaxem.Poisson(), k) for k in (1, 2)]
+    for key in jax.random.split(KEY, 10):
+        assert jaxem.select(models, values, key=key, criterion="heldout", sample_weight=counts + 0.5).table[1].chosen

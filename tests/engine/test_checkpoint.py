@@ -1,4 +1,5 @@
 import contextlib
+import enum
 import shutil
 import signal
 import time
@@ -16,7 +17,7 @@ from jaxem.engine import driver, schedule
 from jaxem.engine.identity import describe_data
 from jaxem.engine.inputs import read
 from jaxem.engine.migration import from_version_1
-from tests.support import KEY, assert_close, assert_same_bits, blobs, mixture, python, stream_of
+from tests.support import KEY, Linkage, assert_close, assert_same_bits, blobs, mixture, python, stream_of
 
 X, MODEL = blobs(spread=1.5)[0], mixture("diag")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -191,3 +192,27 @@ def test_the_checksum_sees_the_order_of_steps_and_all_of_float64(float64):
     swapped = x[[0, 2, 1, *range(3, 9)]]
     assert checksum(MODEL, x) == checksum(MODEL, swapped) != checksum(MODEL, x + 1)
     assert checksum(hmm, [x, x[:4]]) == checksum(hmm, [x[:4], x]) != checksum(hmm, [swapped, x[:4]])
+
+
+class Side(enum.Enum):
+    LEFT, RIGHT = range(2)
+
+
+class Plain:
+    """A model that is neither a dataclass nor a pytree."""
+
+    init, e_step, m_step = Linkage.init, Linkage.e_step, Linkage.m_step
+
+    def __init__(self, setting):
+        self.setting = setting
+
+
+def test_what_a_model_of_ones_own_holds_is_part_of_its_identity(tmp_path):
+    def fitted(setting):
+        return jaxem.fit(Plain(setting), np.arange(4), key=KEY, n_init=1, checkpoint=tmp_path / "fit.npz")
+
+    own = 1.0, Side.LEFT, frozenset("ab")
+    assert_same_bits(fitted(own), fitted(own))
+    for other in ((2.0, *own[1:]), (1.0, Side.RIGHT, own[2]), (*own[:2], frozenset("ac"))):
+        with pytest.raises(ValueError, match="another setting in its model"):
+            fitted(other)

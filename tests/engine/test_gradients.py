@@ -1,5 +1,7 @@
 """Gradients against central differences, in float64."""
 
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,3 +114,42 @@ def test_a_step_on_a_kernel_is_differentiated_in_xla():
 
     with mosaic.without_card():
         np.testing.assert_array_equal(slope("mosaic"), slope("xla"))
+
+
+@dataclass(frozen=True)
+class Waits(jaxem.ExponentialFamily):
+    """Exponential times, without a chart."""
+
+    def features(self, x):
+        return x
+
+    def natural(self, rates):
+        return -rates, -jnp.log(rates).sum(1)
+
+    def from_moments(self, means):
+        return 1 / means
+
+
+@pytest.mark.slow
+def test_without_a_chart_the_units_of_the_data_do_not_matter():
+    rng = np.random.default_rng(0)
+    x, moved = rng.exponential(np.where(rng.random(2000) < 0.4, 1, 10.0)), np.arange(2000) < 300
+
+    def by_hand(stretch):
+        y, weights, rates = x * np.where(moved, stretch, 1), np.array([0.5, 0.5]), np.array([0.1, 1])
+        for _ in range(1000):
+            joint = weights * rates * np.exp(-rates * y[:, None])
+            resp = joint / joint.sum(1, keepdims=True)
+            weights, rates = resp.mean(0), resp.sum(0) / (y @ resp)
+        return np.array([weights.max(), rates.max()])
+
+    @jax.jit
+    @jax.jacrev
+    def slopes(stretch, unit):
+        data = x * jnp.where(moved, stretch, 1) * unit
+        weights, rates = jaxem.fit(jaxem.Mixture(Waits(), 2), data, key=KEY, n_init=1).params
+        return jnp.array([weights.max(), rates.max() * unit])
+
+    expected = (by_hand(1.001) - by_hand(0.999)) / 0.002
+    for unit in (1e-6, 1.0, 1e4):
+        np.testing.assert_allclose(slopes(1.0, unit), expected, rtol=2e-3)

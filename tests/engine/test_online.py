@@ -118,3 +118,29 @@ def test_padding_is_not_counted_in_a_small_batch_and_heavy_rows_are():
     params = run(x, weights)
     np.testing.assert_allclose(params.weights, [0.2, 0.8], atol=0.05)
     assert_close(run(*(np.pad(a, ((0, 0), (0, 127))) for a in (x, weights))), params, 1e-4)
+
+
+def test_what_the_first_batch_lacks_is_not_ruled_out_but_a_given_zero_stays():
+    family = jaxem.Product((jaxem.Gaussian("diag"), jaxem.Bernoulli(), jaxem.Poisson()), ([0], [1], [2]))
+    normal = jaxem.GaussianParams([[0.0], [30.0]], [[1.0], [1.0]])
+    components = normal, jaxem.BernoulliParams([[0.5], [0.5]]), jaxem.PoissonParams([[1.0], [1.0]])
+    rng, late = np.random.default_rng(0), np.arange(100) >= 50
+    em, start = jaxem.OnlineEM(jaxem.HMM(family, 2)), jaxem.HMMParams([0.5, 0.5], [[0.5, 0.5], [0, 1]], components)
+    first = np.column_stack([rng.normal(30 * late), late, late])
+    second = np.column_stack([rng.normal(30, 1, 100), np.zeros((100, 2))])
+    third = np.column_stack([rng.normal(30 * late), np.ones((100, 2))])
+    state = em.init(start, first)
+    for sequence in (first, second, third):
+        state = em.update(state, sequence)
+    initial, transition, (normal, bernoulli, poisson) = state.params
+    assert initial.min() > 0.2 and transition[1, 0] == 0 and state.bound > -30
+    assert_close(normal.means, np.array([[0], [30]]), 0.3)  # Three standard errors.
+    assert bernoulli.probabilities[0, 0] > 0.5 and poisson.rates[0, 0] > 0.5
+
+
+@pytest.mark.slow
+def test_the_final_check_weighs_a_prior_against_all_rows():
+    model = jaxem.Mixture(jaxem.Gaussian(), 3, prior=jaxem.Prior(jaxem.Dirichlet(10_000.0), None))
+    x = X[(LABELS > 0) | (np.arange(len(X)) % 5 == 0)]
+    found = jaxem.fit_online(model, x, init=START, batch_size=256).params
+    assert_close(found.weights, jaxem.fit(model, x, init=START).params.weights, 0.03)
