@@ -140,7 +140,8 @@ def test_what_the_first_batch_lacks_is_not_ruled_out_but_a_given_zero_stays():
 
 @pytest.mark.slow
 def test_the_final_check_weighs_a_prior_against_all_rows():
-    model = jaxem.Mixture(jaxem.Gaussian(), 3, prior=jaxem.Prior(jaxem.Dirichlet(10_000.0), None))
-    x = X[(LABELS > 0) | (np.arange(len(X)) % 5 == 0)]
-    found = jaxem.fit_online(model, x, init=START, batch_size=256).params
-    assert_close(found.weights, jaxem.fit(model, x, init=START).params.weights, 0.03)
+    model = jaxem.Mixture(jaxem.Gaussian("diag"), 2, prior=jaxem.Prior(jaxem.Dirichlet(3001.0), None))
+    rng = np.random.default_rng(0)
+    far = rng.random(20_000) < 0.2
+    found = jaxem.fit_online(model, rng.normal(12 * far), key=KEY, n_init=1, batch_size=256).params
+    assert found.weights.min() == pytest.approx((far.sum() + 3000) / 26_000, abs=0.01)
