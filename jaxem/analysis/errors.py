@@ -22,6 +22,7 @@ from jaxem.engine.inputs import accept_params, check_placement, explain, load
 from jaxem.engine.model import Model, Params, chart_of, freeze, is_exact, thaw
 from jaxem.engine.passes import local_sums, log_prior
 from jaxem.engine.setup import set_up
+from jaxem.engine.units import natural_units
 from jaxem.precision import matmul
 from jaxem.trees import inner, is_eager, working_dtype
 
@@ -91,7 +92,8 @@ def standard_errors(
         setup = set_up(source, freeze(model))
         geometry = source.compute(_geometry, setup.frozen, params, setup.totals.rows)
         projector, jacobian, boundary, leeway = jax.device_get(geometry)
-        basis = _free_directions(projector, jacobian[boundary])
+        units = np.asarray(source.compute(natural_units, setup.frozen, setup.sample, params)[0])
+        basis = _free_directions(projector * units / units[:, None], jacobian[boundary] * units) * units
         of_rows = source.total(_sandwich if sandwich else _plain, setup.frozen, params, basis)
         of_prior = source.compute(_of_prior, setup.frozen, params, basis)
         (scale, weight), of_rows, of_prior = jax.device_get(

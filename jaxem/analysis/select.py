@@ -29,7 +29,7 @@ from jaxem.trees import Static
 
 _CRITERIA = ("bic", "aic", "icl", "heldout")
 _HELD_OUT_SHARE = 0.2
-# A fifth of so few effective rows says nothing of the rest.
+# So few weighted rows are taken for a table of frequencies, of which a fifth of the rows would say little.
 _FEW_ROWS = 100
 
 
@@ -194,9 +194,9 @@ def _split(dataset: Any, key: Array) -> list[tuple[Dataset, None]]:
     if not isinstance(dataset, Dataset):
         raise ValueError("Data that is out of core is not split. Give the held-out rows as validation.")
     check_weights(weights := np.asarray(dataset.weighted().weights))
-    rng, shares = np.random.default_rng(jax.random.key_data(key).tolist()), weights / weights.sum(dtype=float)
+    rng = np.random.default_rng(jax.random.key_data(key).tolist())
     first = dataset.data.first if isinstance(dataset.data, Sequences) else np.ones(len(weights), bool)
-    if isinstance(dataset.data, Sequences) or ((weights % 1).any() and 1 / np.square(shares).sum() > _FEW_ROWS):
+    if isinstance(dataset.data, Sequences) or ((weights % 1).any() and np.count_nonzero(weights) > _FEW_ROWS):
         held = weights * (rng.permutation(first.sum()) < round(_HELD_OUT_SHARE * first.sum()))[np.cumsum(first) - 1]
     else:
         unit = min(weights[weights > 0].mean(), 1)

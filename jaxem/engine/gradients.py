@@ -25,13 +25,12 @@ from jaxem.engine.plan import Settings
 from jaxem.engine.program import Inputs, Origin, solve
 from jaxem.engine.result import FitResult, Status
 from jaxem.engine.setup import Setup, set_up
+from jaxem.engine.units import natural_units
 from jaxem.precision import exact_products
 from jaxem.trees import any_in_batch, choose, typed_like
 
 # GMRES makes one pass over the data for each vector. It keeps this many, and restarts at most this often.
 _KRYLOV_VECTORS, _KRYLOV_RESTARTS = 40, 25
-# So many M steps on a reweighted sample show a coordinate's scale. A smaller share of its size can be rounding.
-_PROBES, _LEAST_MOVE = 4, 1e-4
 
 Scored = tuple[Params, Array, Array]
 
@@ -98,11 +97,11 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
         raise ValueError('A stochastic E step has no fixed point to differentiate. Use gradient="unrolled".')
 
     with exact_products():
-        own = chart_of(model, result.params)
-        zero, unravel = ravel_pytree(own.to_free(result.params))
+        zero, unravel = ravel_pytree(chart_of(model, result.params).to_free(result.params))
     zero, units, size = jnp.zeros_like(zero), jnp.ones_like(zero), jnp.ones_like(zero)
-    if not (own.calibrated or is_generalised(model)):
-        units, size = _units(set_up(*inputs[:-1]), result.params)
+    if not is_generalised(model):  # Such a model gets a chart in its natural units below.
+        frozen, _, sample, *_ = set_up(*inputs[:-1])
+        units, size = natural_units(frozen, sample, result.params)
 
     def near(function: Callable[..., Any], free: Array, inputs: Inputs) -> Any:
         def run(rows: Rows, setup: Setup, free: Array, fitted: Params, number: Array) -> Any:
@@ -139,28 +138,6 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
     at_rest = (jnp.abs(residual) <= jnp.finfo(zero.dtype).eps ** (2 / 3) * size).all()
     reached = result.converged | ((result.status == Status.MAX_ITER) & at_rest)
     return jax.tree.map(lambda tangent: tangent * jnp.where(reached, 1, jnp.nan), tangents)
-
-
-def _units(setup: Setup, params: Params) -> tuple[Array, Array]:
-    """For a chart that is not calibrated: how far one row moves each coordinate, and its size in those units.
-
-    In raw units, the solver would take any error in a small coordinate for rounding in a large one.
-    """
-    (setup, params), key = lax.stop_gradient((setup, params)), jax.random.key(0)
-    model, (data, weights) = setup.model, setup.sample
-
-    def free(other: Params) -> Array:
-        with exact_products():
-            return ravel_pytree(chart_of(model, params).to_free(other))[0]
-
-    def stepped(factors: Array) -> Array:
-        return free(model.m_step(params, local_sums(model, params, Rows(data, weights * factors))[0]))
-
-    steps = lax.map(stepped, jax.random.uniform(key, (_PROBES, len(weights)), weights.dtype, 0.5, 1.5))
-    moves = jnp.abs(steps[1:] - steps[0]).max(0) * jnp.sqrt((weights > 0).sum())
-    size = jnp.nan_to_num(jnp.abs(free(jax.tree.map(lambda leaf: 0.9 * leaf, params)))) / 0.1
-    units = jnp.where(moves > _LEAST_MOVE * size, moves, jnp.where(size > 0, size, 1))
-    return units, jnp.maximum(size / units, 1)
 
 
 def _solve(matvec: Callable[[Array], Array], target: Array) -> Array:

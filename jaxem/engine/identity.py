@@ -4,8 +4,10 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import inspect
 import itertools
 import numbers
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -33,9 +35,9 @@ def describe_arguments(settings: Settings, inputs: Inputs) -> dict[str, str]:
     parts |= {name: getattr(settings, name) for name in ("n_init", "max_iter", "accelerate", "race")}
     opaque: list[Any] = []
     texts = {"precision": working_dtype().name} | {name: describe(value, opaque) for name, value in parts.items()}
-    contents = []
-    for value in itertools.islice(opaque, _MOST_OBJECTS):  # The list grows by what its objects hold.
-        contents.append(describe(_contents(value), opaque))
+    packages = {_package(value) for value in (*opaque, parts["model"])} - set(sys.stdlib_module_names)
+    # The list grows by what its objects hold.
+    contents = [describe(_contents(value, packages), opaque) for value in itertools.islice(opaque, _MOST_OBJECTS)]
     return texts | {CONTENTS: ", ".join(contents)}
 
 
@@ -61,24 +63,43 @@ def describe(value: Any, opaque: list[Any]) -> str:
         return inner(jax.random.key_data(value))
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         array = np.asarray(value)
-        digest = hashlib.sha256(array.astype(np.float64).tobytes()).hexdigest()[:16]
+        raw = (
+            describe(array.tolist(), []).encode() if array.dtype.kind in "OSUT" else array.astype(np.float64).tobytes()
+        )
+        digest = hashlib.sha256(raw).hexdigest()[:16]
         return str(array) if array.ndim == 0 else f"array{array.shape}:{digest}"
     if isinstance(value, functools.partial):
         return inner((value.func, value.args, value.keywords) if value.args or value.keywords else value.func)
-    if isinstance(value, tuple | list | dict):
-        return f"({', '.join(map(inner, sorted(value.items()) if isinstance(value, dict) else value))})"
+    if isinstance(value, dict):
+        return inner(
+            sorted(value.items(), key=lambda item: (0, item[0]) if isinstance(item[0], int) else (1, str(item[0])))
+        )
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(inner, value))})"
     if isinstance(value, numbers.Number | str | None):
         return repr(value)
     opaque += [] if hasattr(value, "__qualname__") else [value]
     return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-def _contents(value: Any) -> Any:
+def _package(value: Any) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def _contents(value: Any, packages: set[str]) -> Any:
+    """Objects of other packages, such as loggers, have a state that differs from run to run, and are not opened."""
     if isinstance(value, set | frozenset):
         return sorted(describe(member, []) for member in value)
     if isinstance(value, enum.Enum | bytes | range | np.dtype):
         return repr(value)
-    return {name: own for name, own in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+    if hasattr(value, "__array__"):
+        return np.asarray(value)
+    if _package(value) not in packages and not type(value).__name__.endswith("Namespace"):
+        return None
+    cached = {
+        name for name, _ in inspect.getmembers(type(value), lambda own: isinstance(own, functools.cached_property))
+    }
+    return {name: own for name, own in getattr(value, "__dict__", {}).items() if name not in cached}
 
 
 def _checksum(rows: Rows) -> tuple[Array, Array]:

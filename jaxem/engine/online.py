@@ -139,10 +139,12 @@ def _update(shards: Shards, *arguments: Any) -> tuple[OnlineState, Array]:
         stats, bound = jax.tree.map(lambda a, b: a + share * (b / weight - a), (state.stats, state.bound), sums)
         scale = seen if total_weight is None else total_weight
         params = model.m_step(old, jax.tree.map(lambda leaf: leaf * scale, stats))
-        params = choose(
-            earlier + 1 < needed, old, model.reopened(params, old) if hasattr(model, "reopened") else params
-        )
-        stats = model.rebase(stats, old, params) if hasattr(model, "rebase") else stats
+        if hasattr(model, "safeguarded"):
+            # Between the batches in the running mean and all so far, so that a constant γ holds nothing back for ever.
+            n_batches = jnp.sqrt(seen / weight / share)
+            params = model.safeguarded(params, old, stats, n_batches * jnp.maximum(n_rows, weight))
+        moved = model.rebase(stats, old, params) if hasattr(model, "rebase") else stats
+        params, stats = choose(earlier + 1 < needed, (old, stats), (params, moved))
         new = typed_like(state[:-1], (params, stats, bound, state.step + 1, seen))
         finite = jnp.isfinite(bound) & ~jnp.isnan(sum(leaf.sum() for leaf in jax.tree.leaves(params)))
         sound = finite & (rate >= 0) & (rate <= 1)

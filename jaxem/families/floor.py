@@ -129,7 +129,7 @@ def find_floor(
     limits = jnp.finfo(means.dtype)
     centre, total = column_moments(shares, means, variances)
     total = total if measured is None else jnp.maximum(total, measured)
-    noise = jnp.zeros_like(means) if before is None else _rounding_noise(shares, means, total, before)
+    noise = jnp.zeros_like(means) if before is None else rounding_noise(shares, means, total, before)
     noise = noise.max(0, keepdims=True) if structure.shared else noise
     resolution = jnp.square(limits.eps / 2 * centre) + noise.max(0)
     grid, for_constant = jnp.zeros(()) if grid is None else grid, jnp.maximum(CONSTANT_VARIANCE, 4 * resolution)
@@ -155,7 +155,7 @@ def for_one_column(mean: Array, total: Array, grid: Array) -> Array:
     )
 
 
-def _rounding_noise(shares: Array, means: Array, total: Array, before: Before) -> Array:
+def rounding_noise(shares: Array, means: Array, total: Array, before: Before) -> Array:
     """How much of a new variance can be rounding error.
 
     It is a difference of moments about the old mean, or about the feature form's origin, which lies among the old

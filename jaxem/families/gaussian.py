@@ -218,7 +218,12 @@ class Gaussian(BuiltIn):
     def rebase(self, mass: PerComponent, stats: GaussianStats, old: GaussianParams, new: GaussianParams) -> Any:
         shift = new.means - old.means
         first = stats.first - mass[:, None] * shift
-        return GaussianStats(first, stats.second - symmetric(outer(stats.first + first, shift, stats.second)))
+        second = stats.second - symmetric(outer(stats.first + first, shift, stats.second))
+        # The next M step could not tell what has cancelled here from a spread, and the matrix might be indefinite.
+        total = floor.column_moments(mass / mass.sum(), old.means, diagonal(self.stack(old)))[1]
+        noise = floor.rounding_noise(mass, new.means, total, floor.Before(old.means, diagonal(self.stack(old))))
+        real = diagonal(second) > self.structure.over_components(mass[:, None] * noise)
+        return GaussianStats(first, second * outer(real, real, second))
 
     def chart(self, params: GaussianParams, weights: PerComponent) -> Chart:
         """Changes in each component's whitened frame, where the Fisher information is the identity."""

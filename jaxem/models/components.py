@@ -19,11 +19,11 @@ from jaxem.engine.model import INIT_ROWS, Chart, Health, Params, Stats
 from jaxem.families.family import Family, PerComponent
 from jaxem.families.fixed import as_names, held, refuse_own_start
 from jaxem.families.hooked import Hooked, Kind, hooked
-from jaxem.families.mass import RARE
 from jaxem.families.priors import Dirichlet, Prior
 from jaxem.families.tallies import check_sums
+from jaxem.models import safeguards
 from jaxem.models.starts import partition
-from jaxem.trees import divide_or, is_traced, one_hot, per_row
+from jaxem.trees import choose, divide_or, is_traced, one_hot, per_row
 
 FamilyChart = Callable[[Params, PerComponent], Chart]
 
@@ -31,8 +31,6 @@ FamilyChart = Callable[[Params, PerComponent], Chart]
 _EMPTY_SHARE = 1e-14
 # A start sees at least this many rows for each component.
 _ROWS_PER_COMPONENT = 16
-# A full covariance has about as many directions as the root of its numbers, and needs a few rows for each.
-_ROWS_PER_DIRECTION = 4
 
 
 class Components(ABC):
@@ -56,6 +54,10 @@ class Components(ABC):
     @abstractmethod
     def take(self, params: Any, index: Any) -> Any:
         """The parameters of these components, in this order."""
+
+    @abstractmethod
+    def admit(self, params: Any) -> Any:
+        """The nearest parameters that meet the family's constraints."""
 
     @abstractmethod
     def shares(self, params: Any) -> PerComponent:
@@ -91,9 +93,24 @@ class Components(ABC):
         return max(INIT_ROWS, _ROWS_PER_COMPONENT * self.size)
 
     def fewest_rows(self, params: Any) -> float:
-        """For an M step that no component is likely to collapse in. A single one would recover."""
-        numbers = sum(leaf.size for leaf in jax.tree.leaves(params.components)) / self.size
-        return _ROWS_PER_DIRECTION * (numbers**0.5 + 2) * self.size if self.size > 1 else 0
+        """Enough for components of half the average weight."""
+        return 2 * self.size * safeguards.fewest_own_rows(params.components, self.size)
+
+    def safeguarded(self, params: Any, before: Any, stats: Any, n_rows: Array) -> Any:
+        """After an M step on a running mean of about `n_rows`. A component with too few of them waits for more."""
+        waiting = stats.mass / stats.mass.sum() * n_rows < safeguards.fewest_own_rows(params.components, self.size)
+        own = {
+            name: safeguards.within_reach(getattr(params, name), getattr(before, name), waiting, n_rows)
+            for name in self._own_fields
+        }
+        components = safeguards.held_back(self._family, params.components, before.components, waiting)
+        mended = self.hold(self.admit(params._replace(**own, components=components)), params)
+        return self.reopened(choose(waiting.any(), mended, params), before)
+
+    def reopened(self, params: Any, before: Any) -> Any:
+        """Without zeros that only show what some rows lack. `before` is None for the model's own start."""
+        own = {name: safeguards.off_zero(getattr(params, name), getattr(before, name, 1)) for name in self._own_fields}
+        return self.hold(params._replace(**own, components=self._family.reopened(params.components)), params)
 
     def rules_out(self, params: Any) -> Array | bool:
         return self._family.rules_out(params.components)
@@ -112,15 +129,6 @@ class Components(ABC):
 
     def loosen(self, params: Any) -> Any:
         return params._replace(components=self._family.loosen(params.components))
-
-    def reopened(self, params: Any, before: Any) -> Any:
-        """Without zeros that only show what some rows lack, and that EM could never leave.
-
-        A weight or a transition that was zero `before` is part of the model. That is None for the model's own start.
-        """
-        own = {name: getattr(params, name) for name in self._own_fields}
-        own = {name: jnp.maximum(own[name], RARE * (before is None or getattr(before, name) > 0)) for name in own}
-        return self.hold(params._replace(**own, components=self._family.reopened(params.components)), params)
 
     def rebase(self, stats: Any, old: Any, new: Any) -> Stats:
         moved = self._family.rebase(stats.mass, stats.components, old.components, new.components)

@@ -220,3 +220,26 @@ def test_a_family_of_the_users_needs_no_chart_for_its_errors():
     errors = jaxem.standard_errors(jaxem.Mixture(Waits(), 2), params, data)
     np.testing.assert_allclose(errors.weights, np.sqrt(0.25 * 0.75 / 400), rtol=1e-5)
     np.testing.assert_allclose(errors.components, means / np.sqrt([100, 300]), rtol=1e-5)
+
+
+@dataclass(frozen=True)
+class Normal:
+    """One mean and one variance, without a chart."""
+
+    def init(self, key, x, weights):
+        return x.mean(), x.var()
+
+    def e_step(self, params, x, weights):
+        sums = weights.sum(), weights @ x, weights @ x**2
+        return sums, weights @ jax.scipy.stats.norm.logpdf(x, params[0], params[1] ** 0.5)
+
+    def m_step(self, params, sums):
+        return sums[1] / sums[0], sums[2] / sums[0] - (sums[1] / sums[0]) ** 2
+
+
+def test_without_a_chart_large_units_hide_no_misfit():
+    x = 1e4 * draw(0).astype(float)
+    expected = x.std() / 500**0.5, x.var() * (2 / 500) ** 0.5
+    np.testing.assert_allclose(jaxem.standard_errors(Normal(), (x.mean(), x.var()), x), expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="not a maximum"):
+        jaxem.standard_errors(Normal(), (x.mean(), 4 * x.var()), x)

@@ -1,5 +1,6 @@
 import contextlib
 import enum
+import logging
 import shutil
 import signal
 import time
@@ -204,7 +205,7 @@ class Plain:
     init, e_step, m_step = Linkage.init, Linkage.e_step, Linkage.m_step
 
     def __init__(self, setting):
-        self.setting = setting
+        self._setting, self.levels, self.log = setting, {None: np.array(["a"]), "b": 1}, logging.getLogger()
 
 
 def test_what_a_model_of_ones_own_holds_is_part_of_its_identity(tmp_path):

@@ -145,3 +145,42 @@ def test_the_final_check_weighs_a_prior_against_all_rows():
     far = rng.random(20_000) < 0.2
     found = jaxem.fit_online(model, rng.normal(12 * far), key=KEY, n_init=1, batch_size=256).params
     assert found.weights.min() == pytest.approx((far.sum() + 3000) / 26_000, abs=0.01)
+
+
+def test_a_rare_component_waits_for_its_rows_even_at_a_constant_rate():
+    rng, centres = np.random.default_rng(0), 14 * np.eye(3)
+    labels = np.r_[np.zeros(1), rng.choice([1, 2], 499), rng.choice(3, 24_500, p=[0.004, 0.496, 0.5])].astype(int)
+    x = np.float32(centres[labels] + rng.normal(size=(len(labels), 3)))
+    for schedule in (None, optax.constant_schedule(0.2)):
+        em, start = jaxem.OnlineEM(MODEL, schedule), start_near(centres + 1)
+        state = em.init(start, x[:500])
+        for batch in x.reshape(-1, 500, 3):
+            state = em.update(state, batch)
+        weights, (means, covariances) = state.params
+        assert 0.001 < weights[0] < 0.01 and np.linalg.eigvalsh(covariances[0]).min() > 0.2
+        assert np.linalg.norm(means[0] - centres[0]) < np.linalg.norm(start.components.means[0] - centres[0]) / 2
+
+
+def test_a_component_on_one_point_keeps_a_positive_definite_matrix():
+    rng, em = np.random.default_rng(0), jaxem.OnlineEM(MODEL)
+    x = np.float32(np.where(LABELS[:5000, None] == 0, CENTRES[0] + 30.3, X[:5000]))
+    state = em.init(start_near(CENTRES + 30 * np.eye(3, 1) + rng.normal(size=(3, 3))), x[:500])
+    for batch in x.reshape(-1, 500, 3):
+        state = em.update(state, batch)
+        assert np.linalg.eigvalsh(np.float64(state.params.components.covariances)).min() > 0
+
+
+@pytest.mark.slow
+def test_pooled_batches_count_for_a_factor_analyser():
+    rng, em = (
+        np.random.default_rng(0),
+        jaxem.OnlineEM(jaxem.Mixture(jaxem.LowRankGaussian(1), 2), lambda t: 1 / (t + 1)),
+    )
+    centres = np.repeat([[0.0], [30.0]], 3, axis=1)
+    x = rng.normal(3 + centres, size=(30, 2, 3))
+    state = em.init(
+        jaxem.MixtureParams([0.5, 0.5], jaxem.LowRankParams(centres, np.ones((2, 3, 1)), centres * 0 + 1)), x[0]
+    )
+    for batch in x:
+        state = em.update(state, batch)
+    assert_close(state.params.components.means, x.mean(0), 1e-2)
