@@ -2,13 +2,12 @@
 
 import dataclasses
 import enum
-import functools
 import hashlib
-import inspect
 import itertools
 import numbers
 import sys
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -52,7 +51,7 @@ def describe(value: Any, opaque: list[Any]) -> str:
 
     Objects of any other kind are only named, and added to `opaque`.
     """
-    inner = functools.partial(describe, opaque=opaque)
+    inner = partial(describe, opaque=opaque)
     if dataclasses.is_dataclass(value):
         fields = {field.name: (getattr(value, field.name), field.default) for field in dataclasses.fields(value)}
         given = [
@@ -63,23 +62,26 @@ def describe(value: Any, opaque: list[Any]) -> str:
         return inner(jax.random.key_data(value))
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         array = np.asarray(value)
-        raw = (
-            describe(array.tolist(), []).encode() if array.dtype.kind in "OSUT" else array.astype(np.float64).tobytes()
-        )
-        digest = hashlib.sha256(raw).hexdigest()[:16]
-        return str(array) if array.ndim == 0 else f"array{array.shape}:{digest}"
-    if isinstance(value, functools.partial):
+        return str(array) if array.ndim == 0 else f"array{array.shape}:{_digest(array)}"
+    if isinstance(value, partial):
         return inner((value.func, value.args, value.keywords) if value.args or value.keywords else value.func)
     if isinstance(value, dict):
-        return inner(
-            sorted(value.items(), key=lambda item: (0, item[0]) if isinstance(item[0], int) else (1, str(item[0])))
-        )
+        return inner([(key, value[key]) for key in sorted(value, key=_any_order)])
     if isinstance(value, tuple | list):
         return f"({', '.join(map(inner, value))})"
     if isinstance(value, numbers.Number | str | None):
         return repr(value)
     opaque += [] if hasattr(value, "__qualname__") else [value]
     return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def _digest(array: np.ndarray) -> str:
+    raw = describe(array.tolist(), []).encode() if array.dtype.kind in "OSUT" else array.astype(np.float64).tobytes()
+    return hashlib.sha256(raw).hexdigest()[:16]
+
+
+def _any_order(key: Any) -> tuple[int, Any]:
+    return (0, key) if isinstance(key, numbers.Real) else (1, str(key))
 
 
 def _package(value: Any) -> str:
@@ -96,10 +98,8 @@ def _contents(value: Any, packages: set[str]) -> Any:
         return np.asarray(value)
     if _package(value) not in packages and not type(value).__name__.endswith("Namespace"):
         return None
-    cached = {
-        name for name, _ in inspect.getmembers(type(value), lambda own: isinstance(own, functools.cached_property))
-    }
-    return {name: own for name, own in getattr(value, "__dict__", {}).items() if name not in cached}
+    attributes = getattr(value, "__dict__", {}).items()
+    return {name: own for name, own in attributes if not isinstance(getattr(type(value), name, None), cached_property)}
 
 
 def _checksum(rows: Rows) -> tuple[Array, Array]:
