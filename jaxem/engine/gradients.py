@@ -97,7 +97,8 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
         raise ValueError('A stochastic E step has no fixed point to differentiate. Use gradient="unrolled".')
 
     with exact_products():
-        zero, unravel = ravel_pytree(chart_of(model, result.params).to_free(result.params))
+        to_free, _, calibrated = chart_of(model, result.params)
+        zero, unravel = ravel_pytree(to_free(result.params))
     zero, units, size = jnp.zeros_like(zero), jnp.ones_like(zero), jnp.ones_like(zero)
     if not is_generalised(model):  # Such a model gets a chart in its natural units below.
         frozen, _, sample, *_ = set_up(*inputs[:-1])
@@ -131,7 +132,8 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
 
     residual, push = jax.jvp(partial(near, em_step, zero), (inputs,), (change,))
     _, pull = jax.linearize(lambda free: near(em_step, free, inputs), zero)
-    move = lax.custom_linear_solve(lambda free: free - pull(free), push, _solve, _solve)
+    solver = partial(_solve, rounds=1 if calibrated else 2)
+    move = lax.custom_linear_solve(lambda free: free - pull(free), push, solver, solver)
     tangents = jax.jvp(score, (zero, inputs), (move, change))[1]
 
     # With tol=0 a run ends as MAX_ITER wherever it is, so its last step must tell.
@@ -140,12 +142,20 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
     return jax.tree.map(lambda tangent: tangent * jnp.where(reached, 1, jnp.nan), tangents)
 
 
-def _solve(matvec: Callable[[Array], Array], target: Array) -> Array:
-    """The solution, or NaN if GMRES does not reach it."""
-    eps, size = float(jnp.finfo(target.dtype).eps), jnp.abs(target).max()
-    unit = target / jnp.where(size > 0, size, 1)
-    with exact_products():
-        found, _ = gmres(
-            matvec, unit, tol=eps**0.7, restart=_KRYLOV_VECTORS, maxiter=_KRYLOV_RESTARTS, solve_method="incremental"
-        )
-    return jnp.where(jnp.abs(matvec(found) - unit).max() <= eps**0.4, found * size, jnp.nan)
+def _solve(matvec: Callable[[Array], Array], target: Array, rounds: int) -> Array:
+    """The solution, or NaN if GMRES does not reach it.
+
+    Its tolerance follows the largest entry. Where the units may be off, a further round solves for what that hid.
+    """
+    eps = float(jnp.finfo(target.dtype).eps)
+    options = {"tol": eps**0.7, "restart": _KRYLOV_VECTORS, "maxiter": _KRYLOV_RESTARTS, "solve_method": "incremental"}
+
+    def refine(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        found, rest = carry
+        size = jnp.abs(rest).max()
+        with exact_products():
+            found += size * gmres(matvec, rest / jnp.where(size > 0, size, 1), **options)[0]
+        return found, target - matvec(found)
+
+    found, rest = lax.fori_loop(0, rounds, refine, (jnp.zeros_like(target), target))
+    return jnp.where(jnp.abs(rest).max() <= eps**0.4 * jnp.abs(target).max(), found, jnp.nan)

@@ -38,6 +38,7 @@ class OnlineState(NamedTuple):
         step: The batches that have been used.
         weight: Their total weight.
         frozen: The model, with what it has measured on the data given to `init`.
+        start: The parameters given to `init`.
     """
 
     params: Params
@@ -46,6 +47,7 @@ class OnlineState(NamedTuple):
     step: Int[Array, ""]
     weight: Float[Array, ""]
     frozen: Any
+    start: Params = None
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,8 @@ def _init(shards: Shards, frozen: Any, params: Params) -> OnlineState:
     key, zero = setup.pass_key(0, 0), jnp.zeros((), working_dtype())  # type: ignore[arg-type]
     stats = zeros_like(jax.eval_shape(lambda: local_sums(setup.model, params, Rows(*setup.sample), key)[0]))
     stepped = jax.eval_shape(setup.model.m_step, params, stats)
-    return OnlineState(typed_like(stepped, params), stats, zero, jnp.int32(0), zero, setup.frozen)
+    params = typed_like(stepped, params)
+    return OnlineState(params, stats, zero, jnp.int32(0), zero, setup.frozen, params)
 
 
 @Program
@@ -142,12 +145,12 @@ def _update(shards: Shards, *arguments: Any) -> tuple[OnlineState, Array]:
         if hasattr(model, "safeguarded"):
             # Between the batches in the running mean and all so far, so that a constant γ holds nothing back for ever.
             n_batches = jnp.sqrt(seen / weight / share)
-            params = model.safeguarded(params, old, stats, n_batches * jnp.maximum(n_rows, weight))
+            params = model.safeguarded(params, old, state.start or old, stats, n_batches * jnp.maximum(n_rows, weight))
         moved = model.rebase(stats, old, params) if hasattr(model, "rebase") else stats
         params, stats = choose(earlier + 1 < needed, (old, stats), (params, moved))
-        new = typed_like(state[:-1], (params, stats, bound, state.step + 1, seen))
+        new = typed_like(state[:-2], (params, stats, bound, state.step + 1, seen))
         finite = jnp.isfinite(bound) & ~jnp.isnan(sum(leaf.sum() for leaf in jax.tree.leaves(params)))
         sound = finite & (rate >= 0) & (rate <= 1)
-        return OnlineState(*choose(sound, new, state[:-1]), state.frozen), sound | (weight == 0)
+        return OnlineState(*choose(sound, new, state[:-2]), *state[-2:]), sound | (weight == 0)
 
     return differentiable(lambda shards, *rest: shards.run(step, *rest), shards, *arguments)

@@ -219,11 +219,11 @@ class Gaussian(BuiltIn):
         shift = new.means - old.means
         first = stats.first - mass[:, None] * shift
         second = stats.second - symmetric(outer(stats.first + first, shift, stats.second))
-        # The next M step could not tell what has cancelled here from a spread, and the matrix might be indefinite.
+        # The next M step knows nothing of what has cancelled here. Correlations of such noise could exceed one.
         total = floor.column_moments(mass / mass.sum(), old.means, diagonal(self.stack(old)))[1]
         noise = floor.rounding_noise(mass, new.means, total, floor.Before(old.means, diagonal(self.stack(old))))
         real = diagonal(second) > self.structure.over_components(mass[:, None] * noise)
-        return GaussianStats(first, second * outer(real, real, second))
+        return GaussianStats(first, with_diagonal(second * outer(real, real, second), diagonal(second)))
 
     def chart(self, params: GaussianParams, weights: PerComponent) -> Chart:
         """Changes in each component's whitened frame, where the Fisher information is the identity."""

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxem.data.checks import check_finite
@@ -18,7 +19,7 @@ from jaxem.engine.model import Health, Params, Stats
 from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.family import Family, PerComponent, Responsibilities, Table
 from jaxem.families.mass import health, topped_up
-from jaxem.trees import one_hot, size_in_bytes
+from jaxem.trees import one_hot, per_row, size_in_bytes
 
 T = TypeVar("T")
 
@@ -69,6 +70,14 @@ class Hooked(Family):
     def reopened(self, params: Params) -> Params:
         """Next to the same parameters, which rule out no row."""
         return params
+
+    def held_back(self, new: Params, old: Params, waiting: Array) -> Params:
+        """The `waiting` components keep what is their own. What they share is what `take` leaves untouched."""
+
+        def pick(new: Array, old: Array, taken: Array) -> Array:
+            return new if taken is new else jnp.where(per_row(waiting, new), old, new)
+
+        return jax.tree.map(pick, new, old, self.take(new, np.arange(len(waiting))))
 
     def log_prior(self, params: Params) -> Array | float:
         return 0.0
@@ -192,6 +201,11 @@ class _Adopted(Hooked):
 
     def take(self, params: Params, index: Any) -> Params:
         return self._optional(Family.take)(params, index)
+
+    def held_back(self, new: Params, old: Params, waiting: Array) -> Params:
+        """Only the family's own `take` can tell a shared parameter from one for each component."""
+        has_take = getattr(type(self.own), "take", Family.take) is not Family.take
+        return super().held_back(new, old, waiting) if has_take else new
 
     @property
     def chart(self) -> Any:

@@ -106,6 +106,9 @@ class Product(Hooked):
     def reopened(self, params: tuple) -> tuple:
         return self._each("reopened", params)
 
+    def held_back(self, new: tuple, old: tuple, waiting: Array) -> tuple:
+        return self._each("held_back", new, old, self._same(waiting))
+
     def take(self, params: tuple, index: Any) -> tuple:
         return self._each("take", params, self._same(index))
 

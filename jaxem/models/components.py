@@ -96,14 +96,22 @@ class Components(ABC):
         """Enough for components of half the average weight."""
         return 2 * self.size * safeguards.fewest_own_rows(params.components, self.size)
 
-    def safeguarded(self, params: Any, before: Any, stats: Any, n_rows: Array) -> Any:
-        """After an M step on a running mean of about `n_rows`. A component with too few of them waits for more."""
-        waiting = stats.mass / stats.mass.sum() * n_rows < safeguards.fewest_own_rows(params.components, self.size)
+    def arrivals(self, params: Any) -> PerComponent:
+        """The chance that a row is an independent draw from each component."""
+        return self.shares(params)
+
+    def safeguarded(self, params: Any, before: Any, start: Any, stats: Any, n_rows: Array) -> Any:
+        """After an M step on about `n_rows`. A component waits for more while it has few, as the start foretold.
+
+        One that the start gave many is in the wrong place, and must move.
+        """
+        shares = jnp.maximum(stats.mass / stats.mass.sum(), self.arrivals(start))
+        waiting = shares * n_rows < safeguards.fewest_own_rows(params.components, self.size)
         own = {
             name: safeguards.within_reach(getattr(params, name), getattr(before, name), waiting, n_rows)
             for name in self._own_fields
         }
-        components = safeguards.held_back(self._family, params.components, before.components, waiting)
+        components = self._family.held_back(params.components, before.components, waiting)
         mended = self.hold(self.admit(params._replace(**own, components=components)), params)
         return self.reopened(choose(waiting.any(), mended, params), before)
 

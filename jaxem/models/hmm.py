@@ -252,6 +252,9 @@ class HMM(Components):
         shares = jnp.ones_like(params.initial) * self._used
         return (shares + matmul(shares, params.transition)) / (2 * shares.sum())
 
+    def arrivals(self, params: HMMParams) -> Array:
+        return matmul(self.shares(params), params.transition * (1 - jnp.eye(self.n_states)))
+
     @property
     def _chain_prior(self) -> Dirichlet | None:
         """The prior on the rows of `_chain`. A matrix of concentrations is for the transitions alone."""

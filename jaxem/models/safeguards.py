@@ -4,13 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxem.engine.model import Params
-from jaxem.families.hooked import Hooked
 from jaxem.families.mass import RARE
-from jaxem.trees import per_row
 
 # A full covariance has about as many directions as the root of its numbers, and needs a few rows for each.
 _ROWS_PER_DIRECTION = 2
@@ -20,15 +17,6 @@ def fewest_own_rows(components: Params, size: int) -> float:
     """For an M step that a component is not likely to collapse in. A single one would recover."""
     numbers = sum(leaf.size for leaf in jax.tree.leaves(components)) / size
     return _ROWS_PER_DIRECTION * (numbers**0.5 + 2) if size > 1 else 0
-
-
-def held_back(family: Hooked, new: Params, old: Params, waiting: Bool[Array, " components"]) -> Params:
-    """The `waiting` components keep what is their own. What they share is what `take` leaves untouched."""
-
-    def pick(new: Array, old: Array, taken: Array) -> Array:
-        return new if taken is new else jnp.where(per_row(waiting, new), old, new)
-
-    return jax.tree.map(pick, new, old, family.take(new, np.arange(len(waiting))))
 
 
 def within_reach(new: Array, old: Array, waiting: Bool[Array, " components"], n_rows: Array) -> Array:

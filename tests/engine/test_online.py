@@ -152,7 +152,7 @@ def test_a_rare_component_waits_for_its_rows_even_at_a_constant_rate():
     labels = np.r_[np.zeros(1), rng.choice([1, 2], 499), rng.choice(3, 24_500, p=[0.004, 0.496, 0.5])].astype(int)
     x = np.float32(centres[labels] + rng.normal(size=(len(labels), 3)))
     for schedule in (None, optax.constant_schedule(0.2)):
-        em, start = jaxem.OnlineEM(MODEL, schedule), start_near(centres + 1)
+        em, start = jaxem.OnlineEM(MODEL, schedule), start_near(centres + 1)._replace(weights=[0.004, 0.496, 0.5])
         state = em.init(start, x[:500])
         for batch in x.reshape(-1, 500, 3):
             state = em.update(state, batch)
@@ -184,3 +184,12 @@ def test_pooled_batches_count_for_a_factor_analyser():
     for batch in x:
         state = em.update(state, batch)
     assert_close(state.params.components.means, x.mean(0), 1e-2)
+
+
+def test_a_component_that_starts_in_the_wrong_place_still_moves():
+    rng, em = np.random.default_rng(0), jaxem.OnlineEM(jaxem.Mixture(jaxem.Poisson(), 2))
+    x = rng.poisson(rng.choice([3, 15], (100, 256)))
+    state = em.init(jaxem.MixtureParams([0.5, 0.5], jaxem.PoissonParams([[5.0], [80.0]])), x[0])
+    for batch in x:
+        state = em.update(state, batch)
+    assert_close(state.params.components.rates, np.array([[3], [15]]), 0.05)
