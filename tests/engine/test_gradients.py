@@ -153,3 +153,24 @@ def test_without_a_chart_the_units_of_the_data_do_not_matter():
     expected = (by_hand(1.001) - by_hand(0.999)) / 0.002
     for unit in (1e-6, 1.0, 1e4):
         np.testing.assert_allclose(slopes(1.0, unit), expected, rtol=2e-3)
+
+
+@dataclass(frozen=True)
+class MeansWithGaps:
+    def init(self, key, x, weights):
+        return jnp.zeros(2)
+
+    def e_step(self, means, x, weights):
+        whole = jnp.where(jnp.isnan(x), means, jnp.nan_to_num(x))
+        return (weights @ whole, weights.sum()), -weights @ jnp.square(whole - means).sum(1) / 2
+
+    def m_step(self, means, sums):
+        return sums[0] / sums[1]
+
+
+@pytest.mark.slow
+def test_a_constant_column_hides_no_error_in_the_slope_of_another():
+    x = np.column_stack([np.random.default_rng(0).normal(size=200), np.full(200, 0.1)]).astype(np.float32)
+    x[::2, 0] = x[::3, 1] = np.nan
+    slopes = jax.jacfwd(lambda shift: jaxem.fit(MeansWithGaps(), x + shift, key=KEY, n_init=1).params)(0.0)
+    np.testing.assert_allclose(slopes, 1, rtol=1e-4)
