@@ -121,11 +121,10 @@ class Estimator(BaseEstimator, ABC):
             seen = getattr(self, "n_samples_seen_", _CONVERTED_BATCHES * weight)
             state = em.init(self._params_of(self), dataset)
             bound = np.nan_to_num(self.lower_bound_, neginf=0) * self._bound_unit(seen) / seen
-            known = self._statistics(), bound, max(seen // weight, 1), seen
-            typed = jax.tree.map(lambda old, new: np.asarray(new, old.dtype), state[1:-1], known)
-            state = jax.device_get(
-                em.update(state._replace(**dict(zip(state._fields[1:-1], typed, strict=True))), dataset)
-            )
+            known = {"stats": self._statistics(), "bound": bound, "step": max(seen // weight, 1), "weight": seen}
+            blank = {name: getattr(state, name) for name in known}
+            typed = jax.tree.map(lambda old, new: np.asarray(new, old.dtype), blank, known)
+            state = jax.device_get(em.update(state._replace(**typed), dataset))
         self._store(state.params)
         self._saw_nan = getattr(self, "_saw_nan", False) or self._family(X).missing
         self.n_samples_seen_, self.n_iter_ = seen + weight, self.n_iter_ + 1
