@@ -193,3 +193,14 @@ def test_a_component_that_starts_in_the_wrong_place_still_moves():
     for batch in x:
         state = em.update(state, batch)
     assert_close(state.params.components.rates, np.array([[3], [15]]), 0.05)
+
+
+def test_a_state_that_the_first_sequence_does_not_visit_is_kept():
+    rng, means = np.random.default_rng(0), np.array([[0.0], [5.0], [10.0]])
+    em = jaxem.OnlineEM(jaxem.HMM(jaxem.Gaussian("diag"), 3))
+    start = jaxem.HMMParams(np.ones(3) / 3, 0.985 * np.eye(3) + 0.005, jaxem.GaussianParams(means, np.ones((3, 1))))
+    sequences = rng.normal(means[np.r_[2, 2, rng.integers(3, size=98)].repeat(100)]).reshape(50, 200, 1)
+    state = em.init(start, sequences[0])
+    for sequence in sequences:
+        state = em.update(state, sequence)
+    assert_close(state.params.components.means, means, 0.2)
