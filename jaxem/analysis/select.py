@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxem.analysis.padding import padded, unpadded
+from jaxem.data.census import weight_scale
 from jaxem.data.checks import check_weights
 from jaxem.data.convert import narrowed
 from jaxem.data.dataset import Dataset, Sequences, is_seen, named
@@ -199,7 +200,7 @@ def _split(dataset: Any, key: Array) -> list[tuple[Dataset, None]]:
     if isinstance(dataset.data, Sequences) or ((weights % 1).any() and np.count_nonzero(weights) > _FEW_ROWS):
         held = weights * (rng.permutation(first.sum()) < round(_HELD_OUT_SHARE * first.sum()))[np.cumsum(first) - 1]
     else:
-        unit = min(weights[weights > 0].mean(), 1)
+        unit = 1 / weight_scale(weights.sum(dtype=float), np.count_nonzero(weights))
         repeats, rest = np.divmod(weights, unit)
         held = unit * rng.binomial(repeats.astype(np.int64), _HELD_OUT_SHARE)
         held = np.minimum(held + rest * rng.binomial(1, _HELD_OUT_SHARE, len(rest)), weights).astype(weights.dtype)

@@ -100,7 +100,7 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
         to_free, _, calibrated = chart_of(model, result.params)
         zero, unravel = ravel_pytree(to_free(result.params))
     zero, units, size = jnp.zeros_like(zero), jnp.ones_like(zero), jnp.ones_like(zero)
-    if not is_generalised(model):  # Such a model gets a chart in its natural units below.
+    if not (calibrated or is_generalised(model)):  # The latter gets a chart in its natural units below.
         frozen, _, sample, *_ = set_up(*inputs[:-1])
         units, size = natural_units(frozen, sample, result.params)
 
