@@ -79,16 +79,42 @@ def _distances_to_used(centres: Array, chunk: Array, used: Array | int) -> Array
     )
 
 
-def lloyd(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Array | bool, used: Array | int) -> Labels:
-    """If `wanted`, gives each row to the nearest mean of the first `used` parts, again and again."""
+def lloyd(
+    z: Columns,
+    weights: Array,
+    labels: Labels,
+    n_parts: int,
+    wanted: Array | bool,
+    used: Array | int,
+    own_widths: Array | None = None,
+) -> Labels:
+    """If `wanted`, gives each row to the nearest mean of the first `used` parts, again and again.
+
+    With `own_widths` it goes to the most probable of round Gaussians. In many columns, the nearest mean to a row of a
+    wide group is often that of another group.
+    """
 
     def step(carry: tuple[Array, Labels]) -> tuple[Array, Labels]:
         left, labels = carry
-        centres = part_means(z, weights, labels, n_parts)[1]
-        nearest = Rows(z.T).map(lambda c: first_largest(-_distances_to_used(centres, c, used)), _row_bytes(z, n_parts))
+        mass, centres = part_means(z, weights, labels, n_parts)
+        even = jnp.ones_like(mass), jnp.zeros_like(mass)
+        scale, offset = (
+            even if own_widths is None else choose(own_widths, _widths(z, weights, labels, mass, centres), even)
+        )
+        nearest = Rows(z.T).map(
+            lambda c: first_largest(offset - scale * _distances_to_used(centres, c, used)), _row_bytes(z, n_parts)
+        )
         return jnp.where((nearest == labels).all(), 0, left - 1), nearest
 
     return lax.while_loop(lambda carry: carry[0] > 0, step, (jnp.where(wanted, _LLOYD_STEPS, 0), labels))[1]
+
+
+def _widths(z: Columns, weights: Array, labels: Labels, mass: Array, centres: Array) -> tuple[Array, Array]:
+    """Each part's precision, and twice its log joint at its centre. It has one more row, of the pooled variance."""
+    dims = jnp.maximum((jnp.ptp(z, axis=1) > 0).sum(), 1)
+    scatter = part_sums(labels, jnp.square(z.T - centres[labels]).sum(1, keepdims=True), weights, len(mass)) / dims
+    variances = (scatter + scatter.sum() / mass.sum()) / jnp.maximum(mass, 1) + jnp.finfo(z.dtype).eps ** 2
+    return 1 / variances, 2 * jnp.log(mass) - dims * jnp.log(variances)
 
 
 def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Array | bool, used: Array | int) -> Labels:

@@ -3,7 +3,7 @@
 No one kind of start finds the best optimum on all data, so the restarts cycle through four:
 
 - REFINED: greedy k-means++ on standardised columns, refined by k-means;
-- ROBUST: seeds for groups of unlike widths: their gains are relative, and no outlier sets a column's scale;
+- ROBUST: for groups of unlike widths: gains are relative, each part has a width, and no outlier sets a column's scale;
 - WHITENED: k-means++ on whitened columns;
 - RANDOM: a random partition.
 
@@ -68,9 +68,8 @@ def partition(
     labels = seed(draws, z, weights, n_seeds, kind == Kind.ROBUST)
     moves = n_parts >= _FEWEST_MOVED
     if room > n_parts:
-        labels = lloyd(
-            z, weights, labels, room, (kind == Kind.ROBUST) | ((kind == Kind.REFINED) & (not moves)), n_seeds
-        )
+        wanted = (kind == Kind.ROBUST) | ((kind == Kind.REFINED) & (not moves))
+        labels = lloyd(z, weights, labels, room, wanted, n_seeds, None if alike else jnp.asarray(kind == Kind.ROBUST))
         merged = partial(merge, z, weights, labels, room, n_seeds, used, alike)
         labels = lax.cond(n_seeds > used, merged, lambda: labels)
     if moves:

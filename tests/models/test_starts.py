@@ -7,10 +7,11 @@ from scipy.special import logsumexp
 from sklearn.metrics import adjusted_rand_score
 
 import jaxem
+from bench.workloads import uneven_groups
 from jaxem.data.rows import Rows
 from jaxem.models.merging import merge
 from jaxem.models.starts import farthest_rows, partition
-from tests.support import KEY, blobs, mixture
+from tests.support import KEY, blobs, mixture, scipy_log_likelihood, sklearn_steps
 
 
 def test_each_of_the_first_two_starts_finds_every_one_of_many_clusters():
@@ -58,6 +59,16 @@ def test_groups_of_unlike_scales_are_found_from_most_keys(family, x, truth):
     model = jaxem.Mixture(family, 3)
     fits = (jaxem.fit(model, x, key=jax.random.key(seed), n_init=8) for seed in range(10))
     assert sum(adjusted_rand_score(model.predict(fit.params, x), truth) > 0.99 for fit in fits) >= 8
+
+
+@pytest.mark.slow
+def test_wide_groups_that_overlap_in_many_columns_are_told_apart():
+    found = 0
+    for seed in range(20):
+        x, (weights, *normal) = uneven_groups(np.random.default_rng(100 + seed), 4001, 21, 17, 30)
+        best = sklearn_steps(jaxem.MixtureParams(weights, jaxem.GaussianParams(*normal)), np.float64(x), "diag", 30)
+        found += jaxem.fit(mixture("diag", 17), x, key=KEY).log_likelihood > scipy_log_likelihood(best, x, "diag") - 4
+    assert found >= 15
 
 
 def test_a_start_takes_numpy_arrays():
