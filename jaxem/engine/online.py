@@ -127,30 +127,40 @@ def _init(shards: Shards, frozen: Any, params: Params) -> OnlineState:
 @Program
 def _update(shards: Shards, *arguments: Any) -> tuple[OnlineState, Array]:
     def step(rows: Rows, state: OnlineState, key: Any, schedule: Static, total_weight: Any) -> Any:
-        model, old = thaw(state.frozen), state.params
         own = (rows.sum(lambda _, weights: weights.sum(), 4),) * 2 if rows.weights is None else weigh(rows)
-        sums, (weight, n_rows) = rows.add_shards((local_sums(model, old, rows, key), own))
-        rate, seen = jnp.where(state.step == 0, 1, schedule.value(state.step)), state.weight + weight
-        # An M step on too few rows would lose components for good, so the first batches may be pooled.
-        needed = (model.fewest_rows(old) if hasattr(model, "fewest_rows") else 0) / n_rows
-        earlier = jnp.maximum(state.step, state.weight / weight)  # Both are in batches like this one.
-        if schedule.value is _decay:
-            rate = jnp.minimum(rate, divide_or(1.0, needed, 1))
-        # A batch counts by its weight, so that a short one cannot drag the parameters about.
-        usual = jnp.where(state.step == 0, weight, state.weight / jnp.maximum(state.step, 1))
-        share = jnp.where(earlier < needed, weight / seen, rate * weight / (rate * weight + (1 - rate) * usual))
-        stats, bound = jax.tree.map(lambda a, b: a + share * (b / weight - a), (state.stats, state.bound), sums)
-        scale = seen if total_weight is None else total_weight
-        params = model.m_step(old, jax.tree.map(lambda leaf: leaf * scale, stats))
-        if hasattr(model, "safeguarded"):
-            # Between the batches in the running mean and all so far, so that a constant γ holds nothing back for ever.
-            n_batches = jnp.sqrt(seen / weight / share)
-            params = model.safeguarded(params, old, state.start or old, stats, n_batches * jnp.maximum(n_rows, weight))
-        moved = model.rebase(stats, old, params) if hasattr(model, "rebase") else stats
-        params, stats = choose(earlier + 1 < needed, (old, stats), (params, moved))
-        new = typed_like(state[:-2], (params, stats, bound, state.step + 1, seen))
-        finite = jnp.isfinite(bound) & ~jnp.isnan(sum(leaf.sum() for leaf in jax.tree.leaves(params)))
-        sound = finite & (rate >= 0) & (rate <= 1)
-        return OnlineState(*choose(sound, new, state[:-2]), *state[-2:]), sound | (weight == 0)
+        sums, (weight, n_rows) = rows.add_shards((local_sums(thaw(state.frozen), state.params, rows, key), own))
+        # Without weight the step is NaN, and is dropped. Its gradient must be too.
+        inputs = state, sums, weight, n_rows, total_weight
+        new, sound = _stepped(schedule.value, *choose(weight > 0, inputs, jax.lax.stop_gradient(inputs)))
+        return OnlineState._make(choose(sound, new, state[:-2]) + state[-2:]), sound | (weight == 0)
 
     return differentiable(lambda shards, *rest: shards.run(step, *rest), shards, *arguments)
+
+
+def _stepped(
+    schedule: Schedule, state: OnlineState, sums: tuple[Stats, Array], weight: Array, n_rows: Array, total_weight: Any
+) -> tuple[tuple, Array]:
+    """The fields of the state that a batch with these sums changes, and whether they are sound."""
+    model, old = thaw(state.frozen), state.params
+    rate, seen = jnp.where(state.step == 0, 1, schedule(state.step)), state.weight + weight
+    # An M step on too few rows would lose components for good, so the first batches may be pooled.
+    needed = (model.fewest_rows(old) if hasattr(model, "fewest_rows") else 0) / n_rows
+    earlier = jnp.maximum(state.step, state.weight / weight)  # Both are in batches like this one.
+    if schedule is _decay:
+        rate = jnp.minimum(rate, divide_or(1.0, needed, 1))
+    # A batch counts by its weight, so that a short one cannot drag the parameters about.
+    usual = jnp.where(state.step == 0, weight, state.weight / jnp.maximum(state.step, 1))
+    share = jnp.where(earlier < needed, weight / seen, rate * weight / (rate * weight + (1 - rate) * usual))
+    stats, bound = jax.tree.map(lambda a, b: a + share * (b / weight - a), (state.stats, state.bound), sums)
+    scale = seen if total_weight is None else total_weight
+    scaled = jax.tree.map(lambda leaf: leaf * scale, stats)
+    params = model.m_step(old, scaled)
+    if hasattr(model, "safeguarded"):
+        # Between the batches in the running mean and all so far, so that a constant γ holds nothing back for ever.
+        n_batches = jnp.sqrt(seen / weight / share)
+        params = model.safeguarded(params, old, state.start or old, scaled, n_batches * jnp.maximum(n_rows, weight))
+    moved = model.rebase(stats, old, params) if hasattr(model, "rebase") else stats
+    params, stats = choose(earlier + 1 < needed, (old, stats), (params, moved))
+    new = typed_like(state[:-2], (params, stats, bound, state.step + 1, seen))
+    finite = jnp.isfinite(bound) & ~jnp.isnan(sum(leaf.sum() for leaf in jax.tree.leaves(params)))
+    return new, finite & (rate >= 0) & (rate <= 1)

@@ -101,12 +101,8 @@ class Components(ABC):
         return self.shares(params)
 
     def safeguarded(self, params: Any, before: Any, start: Any, stats: Any, n_rows: Array) -> Any:
-        """After an M step on about `n_rows`. A component waits for more while it has few, as the start foretold.
-
-        One that the start gave many is in the wrong place, and must move.
-        """
-        shares = jnp.maximum(stats.mass / stats.mass.sum(), self.arrivals(start))
-        waiting = shares * n_rows < safeguards.fewest_own_rows(params.components, self.size)
+        """After an M step on about `n_rows`, in which components with too few of them must wait."""
+        waiting = safeguards.waiting(params.components, stats.mass, self.arrivals(start), n_rows)
         own = {
             name: safeguards.within_reach(getattr(params, name), getattr(before, name), waiting, n_rows)
             for name in self._own_fields
@@ -200,7 +196,7 @@ class Components(ABC):
 
     def _step_components(self, old: Params, mass: PerComponent, stats: Stats) -> Params:
         def unless_empty(new: Array, old: Array) -> Array:
-            own = new.shape[:1] == mass.shape
+            own = new is not old and new.shape[:1] == mass.shape
             return jnp.where(per_row(mass == 0, new) & ~jnp.isfinite(new), old, new) if own else new
 
         return jax.tree.map(unless_empty, self._family.m_step(old, mass, stats), old)

@@ -19,6 +19,14 @@ def fewest_own_rows(components: Params, size: int) -> float:
     return _ROWS_PER_DIRECTION * (numbers**0.5 + 2) if size > 1 else 0
 
 
+def waiting(components: Params, mass: Array, foretold: Array, n_rows: Array) -> Bool[Array, " components"]:
+    """A component waits for more rows while it has few, as the start `foretold` with its share.
+
+    One that the start gave many is in the wrong place, and must move.
+    """
+    return jnp.maximum(mass / mass.sum(), foretold) * n_rows < fewest_own_rows(components, len(mass))
+
+
 def within_reach(new: Array, old: Array, waiting: Bool[Array, " components"], n_rows: Array) -> Array:
     """Probabilities along the last axis. A `waiting` component keeps one row's worth, or others would take its rows."""
     raised = jnp.maximum(new, waiting * jnp.minimum(old, 1 / n_rows))

@@ -32,10 +32,11 @@ from jaxem.families.priors import NormalInverseWishart
 from jaxem.kernels.linalg import Stack, diagonal, factor, outer, product, symmetric, times, with_diagonal
 from jaxem.kernels.special import digamma_gap, gamma_divergence
 from jaxem.kernels.xla.layout import Logits
+from jaxem.models import safeguards
 from jaxem.models.components import bare
 from jaxem.models.finite import FiniteLatent
 from jaxem.models.mixture import Mixture, MixtureParams, MixtureStats
-from jaxem.trees import is_traced, per_row, working_dtype
+from jaxem.trees import choose, is_traced, per_row, working_dtype
 
 T = TypeVar("T")
 
@@ -152,10 +153,8 @@ class VariationalMixture(FiniteLatent):
         )
         df = prior.df + rows / self._copies
         stack = _sound(scatter / per_row(self._copies * df, scatter), diagonal(scale)[0])
-        later = jnp.append(jnp.cumsum(mass[:0:-1])[::-1], 0)
-        counts = mass if self.weights == "dirichlet" else jnp.stack([mass, later])
         df = df[0] if structure.shared else df
-        return VariationalParams(self._weights_prior + counts, strength, means + shift, df, structure.unstack(stack))
+        return VariationalParams(self._concentration(mass), strength, means + shift, df, structure.unstack(stack))
 
     # The engine's optional hooks follow. `docs/models.md` says what each is for.
 
@@ -225,6 +224,21 @@ class VariationalMixture(FiniteLatent):
 
     def rebase(self, stats: MixtureStats, old: VariationalParams, new: VariationalParams) -> MixtureStats:
         return MixtureStats(stats.mass, self._normal.rebase(*stats, old.normal, new.normal))
+
+    def fewest_rows(self, params: VariationalParams) -> float:
+        return self._plain.fewest_rows(self.mixture(params)[1])
+
+    def safeguarded(
+        self, params: VariationalParams, before: VariationalParams, start: Any, stats: MixtureStats, n_rows: Array
+    ) -> VariationalParams:
+        """As for a mixture. A component that waits also stays as sure of its place as it was."""
+        waiting = safeguards.waiting(params.normal, stats.mass, start.weights, n_rows)
+        shares = safeguards.within_reach(stats.mass / stats.mass.sum(), start.weights, waiting, n_rows)
+        means, covariances = self._normal.held_back(params.normal, before.normal, waiting)
+        strength = jnp.maximum(params.strength, waiting * before.strength)
+        df = params.df if self.family.structure.shared else jnp.maximum(params.df, waiting * before.df)
+        mended = VariationalParams(self._concentration(shares * stats.mass.sum()), strength, means, df, covariances)
+        return choose(waiting.any(), self.hold(mended, params), params)
 
     def chart(self, params: VariationalParams) -> Chart:
         """Each count moves by its logarithm. All three follow the mass, so only one has its full say."""
@@ -296,6 +310,10 @@ class VariationalMixture(FiniteLatent):
         given = 1 / self.n_components if self.concentration is None else self.concentration
         own = jnp.full(self.n_components, given, working_dtype())
         return own if self.weights == "dirichlet" else jnp.stack([jnp.ones_like(own), own])
+
+    def _concentration(self, mass: PerComponent) -> Array:
+        later = jnp.append(jnp.cumsum(mass[:0:-1])[::-1], 0)
+        return self._weights_prior + (mass if self.weights == "dirichlet" else jnp.stack([mass, later]))
 
     def _df(self, params: VariationalParams) -> Array:
         return self._copies * jnp.atleast_1d(params.df)

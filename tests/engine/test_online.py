@@ -161,6 +161,35 @@ def test_a_rare_component_waits_for_its_rows_even_at_a_constant_rate():
         assert np.linalg.norm(means[0] - centres[0]) < np.linalg.norm(start.components.means[0] - centres[0]) / 2
 
 
+@pytest.mark.parametrize(("shares", "size"), [([0.5, 0.3, 0.2], 1), ([0.6, 0.38, 0.02], 32)])
+def test_a_variational_mixture_keeps_its_components_and_its_spare_one_empty(shares, size):
+    rng, centres = np.random.default_rng(0), 8 * np.eye(4, 2, -1)
+    x = np.float32(centres[rng.choice(3, (20, 6400), p=shares)] + rng.normal(size=(20, 6400, 2)))
+    mass = 2000 * np.append(shares, 0)
+    start = jaxem.VariationalParams(
+        mass + 0.25, mass + 1, centres, mass + 2, np.ones((4, 2)) + 20 * (mass == 0)[:, None]
+    )
+    em = jaxem.OnlineEM(jaxem.VariationalMixture(jaxem.Gaussian("diag"), 4, weights="dirichlet"))
+    state = em.init(start, x[0])
+    run = jax.vmap(lambda batches: jax.lax.scan(lambda s, b: (em.update(s, b), None), state, batches)[0].params.weights)
+    found = run(x.reshape(20, -1, size, 2))
+    np.testing.assert_allclose(found[:, :3], np.tile(shares, (20, 1)), rtol=0.6)
+    assert found[:, 3].max() < 0.005
+
+
+def test_a_batch_without_weight_leaves_the_gradient_as_it_is():
+    em = jaxem.OnlineEM(mixture("diag", 1), lambda step: 1 / (step + 1))
+    state = em.init(start_near(CENTRES[:1], "diag"), X[:100])
+
+    def mean(batches, weights):
+        end = jax.lax.scan(lambda s, b: (em.update(s, *b), None), state, (batches, weights))[0]
+        return end.params.components.means[0, 0]
+
+    weights = np.repeat([[1.0], [0.0], [1.0]], 100, axis=1)
+    slopes = jax.grad(mean)(X[:300].reshape(3, 100, 3), weights)
+    np.testing.assert_allclose(slopes[..., 0], weights / 200, atol=1e-6)
+
+
 def test_a_component_on_one_point_keeps_a_positive_definite_matrix():
     rng, em = np.random.default_rng(0), jaxem.OnlineEM(MODEL)
     x = np.float32(np.where(LABELS[:5000, None] == 0, CENTRES[0] + 30.3, X[:5000]))
