@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxem.data.rows import Rows
+from jaxem.engine.carried import find_carried
 from jaxem.engine.inputs import accept_params, check_placement, explain, load
 from jaxem.engine.model import Model, Params, chart_of, freeze, is_exact, thaw
 from jaxem.engine.passes import local_sums, log_prior
@@ -45,6 +46,20 @@ class _Derivatives(NamedTuple):
     slope: Any
     information: Any
     scatter: Any = None
+
+
+class _Geometry(NamedTuple):
+    """The projection onto the directions that move, how the parameters move along each, and in what units.
+
+    Then which parameters are on a boundary, which the M step hands on, and the model's leeway.
+    """
+
+    projector: Array
+    jacobian: Array
+    units: Array
+    boundary: Array
+    fixed: Array
+    leeway: Any
 
 
 def standard_errors(
@@ -90,10 +105,9 @@ def standard_errors(
             raise ValueError(f"There are {size:,} parameters, and the limit is {_MOST_PARAMETERS:,}. Use bootstrap.")
         source = source.resident()
         setup = set_up(source, freeze(model))
-        geometry = source.compute(_geometry, setup.frozen, params, setup.totals.rows)
-        projector, jacobian, boundary, leeway = jax.device_get(geometry)
-        units = np.asarray(source.compute(natural_units, setup.frozen, setup.sample, params)[0])
-        basis = _free_directions(projector * units / units[:, None], jacobian[boundary] * units) * units
+        geometry = source.compute(_geometry, setup.frozen, setup.sample, params, setup.totals.rows)
+        projector, jacobian, units, boundary, fixed, leeway = jax.device_get(geometry)
+        basis = _free_directions(projector * units / units[:, None], jacobian[boundary | fixed] * units) * units
         of_rows = source.total(_sandwich if sandwich else _plain, setup.frozen, params, basis)
         of_prior = source.compute(_of_prior, setup.frozen, params, basis)
         (scale, weight), of_rows, of_prior = jax.device_get(
@@ -107,7 +121,9 @@ def standard_errors(
             raise ValueError("The log-likelihood has no finite second derivative at these parameters.")
     # A regulariser or a floor holds the fit away from the likelihood's own maximum.
     _check_maximum(slope, information, max(len(basis), (_MOST_GAIN + leeway) * scale * weight))
-    errors = np.where(boundary, np.nan, _errors(jacobian @ basis.T, information, scatter)).astype(dtype)
+    errors = np.where(boundary, np.nan, _errors(~fixed[:, None] * jacobian @ basis.T, information, scatter)).astype(
+        dtype
+    )
     return ravel_pytree(jax.tree.map(lambda leaf: leaf.astype(dtype), params))[1](jnp.asarray(errors))
 
 
@@ -119,8 +135,7 @@ def _coordinates(model: Any, params: Params) -> tuple[Array, Any, Any]:
     return 0 * origin, lambda free: admit(chart.from_free(unravel(free))), lambda p: ravel_pytree(chart.to_free(p))[0]
 
 
-def _geometry(frozen: Any, params: Params, n_rows: Array) -> tuple[Array, Array, Array, Any]:
-    """The projection onto the directions that move, how the parameters move, which are on a boundary, and leeway."""
+def _geometry(frozen: Any, sample: tuple[Any, Array], params: Params, n_rows: Array) -> _Geometry:
     model = thaw(frozen)
     origin, to_params, to_free = _coordinates(model, params)
 
@@ -129,7 +144,10 @@ def _geometry(frozen: Any, params: Params, n_rows: Array) -> tuple[Array, Array,
 
     projector, jacobian = jax.jacfwd(there_and_back)(origin)
     marks = model.boundary(params, n_rows) if hasattr(model, "boundary") else jax.tree.map(jnp.isinf, params)
-    return projector, jacobian, ravel_pytree(marks)[0], model.leeway(params) if hasattr(model, "leeway") else 0.0
+    boundary, carried = ravel_pytree(marks)[0], find_carried(frozen, sample, params)
+    fixed = jnp.zeros_like(boundary) if carried is None else ravel_pytree(carried.entries)[0]
+    leeway = model.leeway(params) if hasattr(model, "leeway") else 0.0
+    return _Geometry(projector, jacobian, natural_units(frozen, sample, params)[0], boundary, fixed, leeway)
 
 
 def _free_directions(projector: np.ndarray, pinned: np.ndarray) -> np.ndarray:

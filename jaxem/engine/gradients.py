@@ -18,6 +18,7 @@ from jax.scipy.sparse.linalg import gmres
 from jaxtyping import Array
 
 from jaxem.data.rows import Rows
+from jaxem.engine.carried import find_carried
 from jaxem.engine.generalised import natural_chart, slope_in
 from jaxem.engine.model import Chart, Model, Params, chart_of, is_generalised, is_stochastic, thaw
 from jaxem.engine.passes import local_sums, log_likelihood, log_prior, maximise
@@ -100,12 +101,13 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
         to_free, _, calibrated = chart_of(model, result.params)
         zero, unravel = ravel_pytree(to_free(result.params))
     zero, units, size = jnp.zeros_like(zero), jnp.ones_like(zero), jnp.ones_like(zero)
+    frozen, _, sample, *_ = set_up(*inputs[:-1])
+    carried = find_carried(frozen, sample, result.params)
     if not (calibrated or is_generalised(model)):  # The latter gets a chart in its natural units below.
-        frozen, _, sample, *_ = set_up(*inputs[:-1])
         units, size = natural_units(frozen, sample, result.params)
 
     def near(function: Callable[..., Any], free: Array, inputs: Inputs) -> Any:
-        def run(rows: Rows, setup: Setup, free: Array, fitted: Params, number: Array) -> Any:
+        def run(rows: Rows, setup: Setup, free: Array, fitted: Params, number: Array, carried: Any) -> Any:
             model, still = setup.model, thaw(lax.stop_gradient(setup.frozen))
             if is_generalised(model):
                 data, weights = lax.stop_gradient((rows.data, rows.weights))
@@ -116,9 +118,12 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
             # Fixed fields are inputs and not unknowns, or I − ∂M/∂θ would be singular.
             if hasattr(model, "hold") and inputs.starts is not None:
                 params = model.hold(params, setup.start(number))
+            if carried is not None:  # A model's own start need not be differentiable, so it is left alone if it can be.
+                given = setup.start(number) if inputs.starts is not None or carried.whole.value else fitted
+                params = jax.tree.map(jnp.where, carried.entries, typed_like(fitted, given), params)
             return function(model, params, rows, chart)
 
-        return inputs.source.run(run, set_up(*inputs[:-1]), free, result.params, origin.number)
+        return inputs.source.run(run, set_up(*inputs[:-1]), free, result.params, origin.number, carried)
 
     def score(free: Array, inputs: Inputs) -> Scored:
         return _scored(inputs, set_up(*inputs[:-1]), near(lambda model, params, *_: params, free, inputs))

@@ -1,0 +1,61 @@
+"""A value that a user's M step hands on is an input of the fit. The answers here are those of one normal sample."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxem
+from tests.support import KEY
+
+X = np.random.default_rng(0).normal([1.0, 3.0], size=(100, 2))
+
+
+@dataclass(frozen=True)
+class KnownNoise:
+    """It estimates the means of the `free` columns."""
+
+    free: tuple[bool, bool] = (True, True)
+
+    def init(self, key, x, weights):
+        return {"means": jnp.zeros(2), "noise": weights @ jnp.abs(x[:, 0]) / weights.sum()}
+
+    def e_step(self, params, x, weights):
+        log_densities = jax.scipy.stats.norm.logpdf(x, params["means"], params["noise"]).sum(1)
+        return (weights.sum(), weights @ (x - params["means"])), weights @ log_densities
+
+    def m_step(self, params, stats):
+        return params | {"means": params["means"] + jnp.array(self.free) * stats[1] / stats[0]}
+
+
+def log_likelihood(x, means, noise):
+    return jax.scipy.stats.norm.logpdf(x, means, noise).sum()
+
+
+def test_its_gradient_comes_from_the_given_start(float64):
+    def fitted(x, start):
+        result = jaxem.fit(KnownNoise((True, False)), x, init=start)
+        return result.log_likelihood + result.params["means"].sum()
+
+    def exact(x, start):
+        means = start["means"].at[0].set(x[:, 0].mean())
+        return log_likelihood(x, means, start["noise"]) + means.sum()
+
+    arguments = X, {"means": jnp.array([0.0, 2.0]), "noise": 1.3}
+    found, expected = (jax.tree.leaves(jax.grad(f, (0, 1))(*arguments)) for f in (fitted, exact))
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-8)
+
+
+def test_its_gradient_comes_from_the_models_own_start(float64):
+    found = jax.grad(lambda x: jaxem.fit(KnownNoise(), x, key=KEY, n_init=1).log_likelihood)(X)
+    expected = jax.grad(lambda x: log_likelihood(x, x.mean(0), jnp.abs(x[:, 0]).mean()))(X)
+    np.testing.assert_allclose(found, expected, atol=1e-8)
+
+
+def test_it_has_no_standard_error():
+    params = {"means": np.array([X[:, 0].mean(), 2.0]), "noise": 1.3}
+    errors = jaxem.standard_errors(KnownNoise((True, False)), params, X)
+    assert errors["noise"] == 0 and errors["means"].tolist() == pytest.approx([0.13, 0])
