@@ -155,6 +155,15 @@ def test_weights_missing_values_and_partial_fits(kind):
     assert online.n_samples_seen_ == 10_000 and online.score(many) > best.score(many) - 0.01
 
 
+def test_the_bound_of_partial_fits_lies_just_below_that_of_a_whole_fit():
+    ours = BayesianGaussianMixture(n_components=1, n_init=1).fit(X)
+    priors = {name: getattr(ours, name + "_") for name in ("mean_prior", "covariance_prior")}
+    whole = BayesianGaussianMixture(n_components=1, n_init=1, **priors).fit(np.tile(X, (20, 1)))
+    for _ in range(19):
+        ours.partial_fit(X)
+    assert whole.lower_bound_ * 1.001 < ours.lower_bound_ < whole.lower_bound_
+
+
 def test_importing_jaxem_loads_no_extra_and_a_missing_one_is_named():
     script = """
 import sys, jaxem
@@ -178,10 +187,11 @@ def test_conversion_keeps_missing_values_and_refuses_other_structures():
         GaussianMixture.from_jaxem(jaxem.Mixture(jaxem.Gaussian("VEV"), 1), params)
 
 
-def test_bic_is_scikit_learns_and_ignores_rows_with_no_values():
+def test_bic_and_score_are_scikit_learns_and_ignore_rows_with_no_values():
     ours = GaussianMixture(1, n_init=1).fit(X)
-    expected = mixture.GaussianMixture(1, reg_covar=0).fit(X).bic(X)
-    assert [ours.bic(X), ours.bic(np.r_[X, X * np.nan])] == pytest.approx([expected] * 2, rel=1e-9)
+    peer = mixture.GaussianMixture(1, reg_covar=0).fit(X)
+    for x in (X, np.r_[X, X * np.nan]):
+        assert (ours.bic(x), ours.score(x)) == pytest.approx((peer.bic(X), peer.score(X)), rel=1e-9)
 
 
 @pytest.mark.parametrize("covariance", ["full", *(pytest.param(name, marks=slow) for name in ("tied", "spherical"))])

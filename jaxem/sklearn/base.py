@@ -16,11 +16,14 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxem.compilation import Program
 from jaxem.data.checks import check_weights
 from jaxem.data.convert import as_arrays
-from jaxem.data.dataset import Dataset, rounded_up
+from jaxem.data.dataset import Dataset, is_seen, rounded_up
 from jaxem.engine.fit import Starts, fit
-from jaxem.engine.online import OnlineEM
+from jaxem.engine.model import thaw
+from jaxem.engine.online import OnlineEM, OnlineState
+from jaxem.engine.passes import log_prior
 from jaxem.engine.result import FitResult, Status, has_failed
 from jaxem.engine.stopping import Change
 from jaxem.families.gaussian import Gaussian
@@ -120,15 +123,16 @@ class Estimator(BaseEstimator, ABC):
             weight = float(dataset.weighted().weights.sum(dtype=float))
             seen = getattr(self, "n_samples_seen_", _CONVERTED_BATCHES * weight)
             state = em.init(self._params_of(self), dataset)
-            bound = np.nan_to_num(self.lower_bound_, neginf=0) * self._bound_unit(seen) / seen
+            bound = np.nan_to_num(self.lower_bound_ * self._bound_unit(seen) - _prior_term(state), neginf=0) / seen
             known = {"stats": self._statistics(), "bound": bound, "step": max(seen // weight, 1), "weight": seen}
             blank = {name: getattr(state, name) for name in known}
             typed = jax.tree.map(lambda old, new: np.asarray(new, old.dtype), blank, known)
             state = jax.device_get(em.update(state._replace(**typed), dataset))
+            total = float(state.bound) * (seen + weight) + _prior_term(state)
         self._store(state.params)
         self._saw_nan = getattr(self, "_saw_nan", False) or self._family(X).missing
         self.n_samples_seen_, self.n_iter_ = seen + weight, self.n_iter_ + 1
-        self.lower_bound_ = float(state.bound) * (seen + weight) / self._bound_unit(seen + weight)
+        self.lower_bound_ = total / self._bound_unit(seen + weight)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -144,9 +148,10 @@ class Estimator(BaseEstimator, ABC):
         return self._scored(FiniteLatent.log_prob, self._to_score(X))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The mean log-likelihood of the rows."""
+        """The mean log-likelihood of the rows. One with no values does not count."""
         X = self._to_score(X)
         check_weights(weights := as_arrays(X, sample_weight, table=True).weighted().weights)
+        weights = weights * seen if (weights * (seen := is_seen(X))).any() else weights
         scores = self._scored(FiniteLatent.log_prob, X, sample_weight).astype(float)
         return float(np.average(np.where(weights > 0, scores, 0), weights=weights))
 
@@ -289,3 +294,13 @@ class Estimator(BaseEstimator, ABC):
 def _with_fit_of(target: Any, source: Any) -> Any:
     vars(target).update({name: copy.deepcopy(value) for name, value in vars(source).items() if name.endswith("_")})
     return target
+
+
+def _prior_term(state: OnlineState) -> float:
+    """The running bound of online EM leaves this out."""
+    return float(_log_prior(state.frozen, state.params))
+
+
+@Program
+def _log_prior(frozen: Any, params: Any) -> jax.Array:
+    return log_prior(thaw(frozen), params)
