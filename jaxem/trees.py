@@ -152,3 +152,15 @@ def _any_member(size: int, batched: list[bool], flags: Array) -> tuple[Array, bo
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+class ByValue:
+    """Equality for fields that may be arrays."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and all(
+            np.array_equal(vars(other)[name], own) for name, own in vars(self).items()
+        )
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))

@@ -28,6 +28,7 @@ def test_a_file_of_version_1_opens():
     assert (model.n_components, model.family.covariance, model.fixed) == (2, "tied", ("weights",))
     assert model.prior.weights.concentration.tolist() == [2, 3]
     assert model == jaxem.load(FIXTURE)[0] and model.prior.weights != jaxem.Dirichlet(np.array([2, 4]))
+    assert jaxem.Gaussian(grid=[1, 2]) == jaxem.Gaussian(grid=[1, 2]) != jaxem.Gaussian(grid=[1, 3])
     assert_same_bits(params, start_near(CENTRES, "tied"))
     assert model.predict(params, CENTRES).tolist() == [0, 1]
 

@@ -1,7 +1,7 @@
 """Fits one model to each of many data sets of different lengths."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -59,6 +59,11 @@ def fit_many(
         [3, 8]
     """
     check_batch_options("fit_many", options)
+    if isinstance(datasets, Mapping) or type(datasets).__name__.endswith("GroupBy"):
+        raise TypeError(
+            f"fit_many takes a list of data sets, not a {type(datasets).__name__}. Pass list(groups.values()) for a "
+            "dict, or [group for _, group in groups] for a groupby."
+        )
     frozen, key, datasets = freeze(model), check_key(key, "fit_many"), list(datasets)
     weights = [None] * len(datasets) if sample_weight is None else list(sample_weight)
     if not datasets or len(weights) != len(datasets):

@@ -33,7 +33,7 @@ from jaxem.kernels.linalg import Stack, diagonal, factor, outer, sandwich, symme
 from jaxem.kernels.xla import centred
 from jaxem.kernels.xla.layout import materialise, standard_normal, sum_rows
 from jaxem.precision import einsum
-from jaxem.trees import divide_or, is_traced, one_hot, per_row
+from jaxem.trees import ByValue, divide_or, is_traced, one_hot, per_row
 
 T = TypeVar("T")
 
@@ -62,8 +62,8 @@ class GaussianStats(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Gaussian(BuiltIn):
+@dataclass(frozen=True, eq=False)
+class Gaussian(ByValue, BuiltIn):
     """Normal components.
 
     Args:

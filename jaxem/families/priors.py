@@ -16,24 +16,12 @@ from jaxem.families.columns import BulkSums
 from jaxem.families.covariance import STRUCTURES, Structure
 from jaxem.families.floor import CONSTANT_VARIANCE
 from jaxem.kernels.linalg import Stack, diagonal, factor, product, times
-from jaxem.trees import divide_or, is_traced, working_dtype
-
-
-class _ByValue:
-    """Equality for fields that may be arrays."""
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and all(
-            np.array_equal(vars(other)[name], own) for name, own in vars(self).items()
-        )
-
-    def __hash__(self) -> int:
-        return hash(tuple(vars(self).values()))
+from jaxem.trees import ByValue, divide_or, is_traced, working_dtype
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Dirichlet(_ByValue):
+class Dirichlet(ByValue):
     """A prior on probabilities that add up to one. A concentration of 1 + c, one for all or for each, adds c rows."""
 
     concentration: Any = 1.0
@@ -53,7 +41,7 @@ class Dirichlet(_ByValue):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Beta(_ByValue):
+class Beta(ByValue):
     """A prior on a probability of success, which adds a − 1 successes and b − 1 failures. Each is a number or (D,)."""
 
     a: Any = 1.5
@@ -66,7 +54,7 @@ class Beta(_ByValue):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class GammaPrior(_ByValue):
+class GammaPrior(ByValue):
     """A prior on rates. Each field is a number or (D,). By default, `rate` puts the mode at the data's own rate."""
 
     shape: Any = 1.5
@@ -100,7 +88,7 @@ def _check(name: str, value: Any, shapes: list[tuple], least: float | None = Non
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class NormalInverseWishart(_ByValue):
+class NormalInverseWishart(ByValue):
     """A prior on Gaussian components: Σ ~ InverseWishart(df, scale), and μ ~ Normal(mean, Σ / strength).
 
     Each variance of a diagonal covariance has the one-dimensional prior, with its entry of `scale`. A spherical

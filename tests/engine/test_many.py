@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxem
@@ -44,3 +45,9 @@ def test_each_data_set_gets_its_own_fit_in_order():
 def test_a_bad_data_set_is_named(bad, words):
     with pytest.raises(ValueError, match=words):
         jaxem.fit_many(MODEL, [dataset(10, 0), bad], key=KEY)
+
+
+def test_named_groups_are_refused_with_the_cure():
+    for groups in ({"a": [1.0, 2.0]}, pd.DataFrame({"group": [0, 1], "x": [1.0, 2.0]}).groupby("group")):
+        with pytest.raises(TypeError, match="takes a list of data sets"):
+            jaxem.fit_many(MODEL, groups, key=KEY)
