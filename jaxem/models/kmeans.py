@@ -1,12 +1,14 @@
 """Weighted k-means on a sample: greedy k-means++ seeds, Lloyd's steps, and moves out of poor local optima."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.data.rows import Rows
-from jaxem.kernels.xla.layout import sum_rows
-from jaxem.precision import matmul
+from jaxem.kernels.xla.layout import materialise, sum_rows
+from jaxem.precision import einsum
 from jaxem.trees import choose, divide_or, first_largest, one_hot
 
 # EM goes on from where these leave off, so they need not converge.
@@ -17,19 +19,39 @@ _MOVES = 12
 EVEN_TRIALS = 6
 # Up to this K × D, distances come from differences, which resolve narrow clusters that lie far apart.
 _MOST_EXACT_ENTRIES = 256
+# Rows of so few columns do not fill a vector of the CPU.
+_NARROW = 16
 
 Labels = Int[Array, " rows"]
-Columns = Float[Array, "dims rows"]
+Table = Float[Array, "rows dims"]
 
 
-def _distances(centres: Float[Array, "centres dims"], z: Columns) -> Float[Array, "centres rows"]:
-    if centres.size <= max(_MOST_EXACT_ENTRIES, len(z)):
-        return jnp.square(z - centres[:, :, None]).sum(1)
-    return jnp.square(centres).sum(1)[:, None] - 2 * matmul(centres, z) + jnp.square(z).sum(0)
+class Points(NamedTuple):
+    """Rows, with their squared lengths. A loop that transposed wide rows would spend most of its time on that."""
+
+    x: Table
+    squares: Float[Array, " rows"]
+
+    @classmethod
+    def of(cls, x: Table) -> "Points":
+        return cls(*materialise((x, jnp.square(x).sum(1))))
+
+    def distances(self, centres: Float[Array, "centres dims"]) -> Float[Array, "centres rows"]:
+        if len(centres) == 1 and centres.size > _NARROW:
+            return jnp.square(self.x - centres).sum(1)[None]
+        if centres.size <= _MOST_EXACT_ENTRIES:
+            return jnp.square(materialise(self.x.T) - centres[:, :, None]).sum(1)
+        return (
+            jnp.square(centres).sum(1)[:, None] - 2 * materialise(einsum("kd,nd->kn", centres, self.x)) + self.squares
+        )
+
+
+def varying(x: Table) -> Bool[Array, " dims"]:
+    return (x != x[0]).any(0)
 
 
 def seed(
-    uniforms: Float[Array, "parts trials"], z: Columns, weights: Array, used: Array | int, relative: Array | bool
+    uniforms: Float[Array, "parts trials"], points: Points, weights: Array, used: Array | int, relative: Array | bool
 ) -> Labels:
     """Each centre is the best of a few rows, drawn by their squared distance from the centres so far.
 
@@ -44,43 +66,47 @@ def seed(
         nearest, labels = carry
         first, shares = part == 0, relative & (part % 2 == 1)
         ends = jnp.where(even[:, None], even_ends, jnp.cumsum(weights * jnp.where(first, 1, nearest)))
-        candidates = z[:, jnp.minimum((ends <= uniforms[part, :, None] * ends[:, -1:]).sum(1), len(weights) - 1)].T
+        candidates = points.x[jnp.minimum((ends <= uniforms[part, :, None] * ends[:, -1:]).sum(1), len(weights) - 1)]
         counted = jnp.where(shares, divide_or(weights, nearest, 0), weights)
-        costs = matmul(jnp.clip(_distances(candidates, z), 0, nearest), counted)
+        costs = (jnp.clip(points.distances(candidates), 0, nearest) * counted).sum(1)
         best = jnp.where(first, 0, jnp.argmin(jnp.where(even & ~shares, jnp.inf, costs)))
-        distance = _distances(candidates[best][None], z)[0]
+        distance = points.distances(candidates[best][None])[0]
         return jnp.minimum(nearest, distance), jnp.where(distance < nearest, part, labels)
 
     start = jnp.full_like(weights, jnp.inf), jnp.zeros(len(weights), int)
     return lax.fori_loop(0, used, add_centre, start)[1]
 
 
-def part_sums(labels: Labels, values: Float[Array, "rows columns"], weights: Array, n_parts: int) -> Array:
-    """(parts, columns) The weighted sum of each part's values."""
-    return Rows((labels, values), weights).sum(
-        lambda c, w: sum_rows("kn,nd->kd", one_hot(c[0], w, n_parts), c[1]), _row_bytes(values.T, n_parts)
-    )
+def part_sums(labels: Labels, values: Table, weights: Array, n_parts: int) -> tuple[Array, Array]:
+    """Each part's mass (parts, 1), and the weighted sum of its values (parts, columns)."""
+
+    def sums(chunk: tuple[Labels, Table, Array], fresh: Array) -> tuple[Array, Array]:
+        members = one_hot(chunk[0], chunk[2] * fresh, n_parts)
+        return members.sum(1, keepdims=True), sum_rows("kn,nd->kd", members, chunk[1])
+
+    # All rows are finite here, so those of no weight need not be replaced.
+    return Rows((labels, values, weights)).sum(sums, _row_bytes(values, n_parts))
 
 
-def part_means(z: Columns, weights: Array, labels: Labels, n_parts: int) -> tuple[Array, Array]:
+def part_means(x: Table, weights: Array, labels: Labels, n_parts: int) -> tuple[Array, Array]:
     """Each part's mass (parts, 1) and mean (parts, dims)."""
-    sums = part_sums(labels, jnp.pad(z.T, ((0, 0), (0, 1)), constant_values=1), weights, n_parts)
-    return sums[:, -1:], divide_or(sums[:, :-1], sums[:, -1:], 0)
+    mass, sums = part_sums(labels, x, weights, n_parts)
+    return mass, divide_or(sums, mass, 0)
 
 
-def _row_bytes(z: Columns, n_parts: int) -> int:
-    return 2 * (n_parts + len(z)) * z.itemsize
+def _row_bytes(x: Table, n_parts: int) -> int:
+    return 2 * (n_parts + x.shape[1]) * x.itemsize
 
 
-def _distances_to_used(centres: Array, chunk: Array, used: Array | int) -> Array:
-    distances = _distances(centres, chunk.T)
+def _distances_to_used(centres: Array, points: Points, used: Array | int) -> Array:
+    distances = points.distances(centres)
     return (
         distances if isinstance(used, int) else jnp.where(jnp.arange(len(centres))[:, None] < used, distances, jnp.inf)
     )
 
 
 def lloyd(
-    z: Columns,
+    points: Points,
     weights: Array,
     labels: Labels,
     n_parts: int,
@@ -94,45 +120,50 @@ def lloyd(
     wide group is often that of another group.
     """
 
+    dims = jnp.maximum(varying(points.x).sum(), 1)
+
     def step(carry: tuple[Array, Labels]) -> tuple[Array, Labels]:
         left, labels = carry
-        mass, centres = part_means(z, weights, labels, n_parts)
-        even = jnp.ones_like(mass), jnp.zeros_like(mass)
-        scale, offset = (
-            even if own_widths is None else choose(own_widths, _widths(z, weights, labels, mass, centres), even)
-        )
-        nearest = Rows(z.T).map(
-            lambda c: first_largest(offset - scale * _distances_to_used(centres, c, used)), _row_bytes(z, n_parts)
+        mass, centres = part_means(points.x, weights, labels, n_parts)
+        scale, offset = even = jnp.ones_like(mass), jnp.zeros_like(mass)
+        if own_widths is not None:
+            scale, offset = lax.cond(
+                own_widths, lambda: _widths(points.x - centres[labels], weights, labels, n_parts, dims), lambda: even
+            )
+        nearest = Rows(points).map(
+            lambda c: first_largest(offset - scale * _distances_to_used(centres, c, used)),
+            _row_bytes(points.x, n_parts),
         )
         return jnp.where((nearest == labels).all(), 0, left - 1), nearest
 
     return lax.while_loop(lambda carry: carry[0] > 0, step, (jnp.where(wanted, _LLOYD_STEPS, 0), labels))[1]
 
 
-def _widths(z: Columns, weights: Array, labels: Labels, mass: Array, centres: Array) -> tuple[Array, Array]:
+def _widths(residuals: Table, weights: Array, labels: Labels, n_parts: int, dims: Array) -> tuple[Array, Array]:
     """Each part's precision, and twice its log joint at its centre. It has one more row, of the pooled variance."""
-    dims = jnp.maximum((jnp.ptp(z, axis=1) > 0).sum(), 1)
-    scatter = part_sums(labels, jnp.square(z.T - centres[labels]).sum(1, keepdims=True), weights, len(mass)) / dims
-    variances = (scatter + scatter.sum() / mass.sum()) / jnp.maximum(mass, 1) + jnp.finfo(z.dtype).eps ** 2
+    mass, scatter = part_sums(labels, jnp.square(residuals).sum(1, keepdims=True) / dims, weights, n_parts)
+    variances = (scatter + scatter.sum() / mass.sum()) / jnp.maximum(mass, 1) + jnp.finfo(mass.dtype).eps ** 2
     return 1 / variances, 2 * jnp.log(mass) - dims * jnp.log(variances)
 
 
-def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Array | bool, used: Array | int) -> Labels:
+def refine(
+    points: Points, weights: Array, labels: Labels, n_parts: int, wanted: Array | bool, used: Array | int
+) -> Labels:
     """Lloyd's steps cannot carry a centre across a gap. So between them, the centres that would be missed least move
     into the parts that fit worst. A move that does not help is undone, and the next is half the size."""
-    x, unused = z.T, jnp.arange(n_parts) >= used
+    x, unused = points.x, jnp.arange(n_parts) >= used
 
     def assess(labels: Labels) -> tuple[Array, Array, Labels]:
         """Each part's squared error, what dissolving it would add, and each row's next best part."""
-        centres = part_means(z, weights, labels, n_parts)[1]
+        centres = part_means(x, weights, labels, n_parts)[1]
 
-        def two_nearest(chunk: tuple[Array, Labels]) -> tuple[Array, Labels]:
+        def two_nearest(chunk: tuple[Points, Labels]) -> tuple[Array, Labels]:
             distances, own = _distances_to_used(centres, chunk[0], used), one_hot(chunk[1], 1, n_parts) > 0
             others, error = jnp.where(own, jnp.inf, distances), jnp.where(own, distances, 0).sum(0)
             return jnp.stack([error, jnp.nan_to_num(others.min(0) - error, posinf=0)], axis=1), first_largest(-others)
 
-        costs, runner_up = Rows((x, labels)).map(two_nearest, _row_bytes(z, n_parts))
-        errors, use = part_sums(labels, costs, weights, n_parts).T
+        costs, runner_up = Rows((points, labels)).map(two_nearest, _row_bytes(x, n_parts))
+        errors, use = part_sums(labels, costs, weights, n_parts)[1].T
         return errors, use, runner_up
 
     def move(assessed: tuple, count: Array) -> Labels:
@@ -144,12 +175,12 @@ def refine(z: Columns, weights: Array, labels: Labels, n_parts: int, wanted: Arr
 
     def attempt(carry: tuple) -> tuple:
         moves, count, trial, best = carry
-        trial = lloyd(z, weights, trial, n_parts, wanted, used)
+        trial = lloyd(points, weights, trial, n_parts, wanted, used)
         found = (trial, *assess(trial))
         better = (moves == 0) | (found[1].sum() < best[1].sum())
         best, count = choose(better, found, best), jnp.where(better, count, count // 2) * (used > 1)
         return moves + 1, count, move(best, count), best
 
-    unseen = (labels, jnp.zeros(n_parts, z.dtype), jnp.zeros(n_parts, z.dtype), labels)
+    unseen = (labels, jnp.zeros(n_parts, x.dtype), jnp.zeros(n_parts, x.dtype), labels)
     start = (0, jnp.where(wanted, max(n_parts // 16, 1), 0), labels, unseen)
     return lax.while_loop(lambda carry: (carry[0] <= _MOVES) & (carry[1] > 0), attempt, start)[3][0]

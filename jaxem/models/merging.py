@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxem.models.kmeans import Columns, Labels, part_means, part_sums
+from jaxem.models.kmeans import Labels, Table, part_means, part_sums, varying
 from jaxem.trees import divide_or
 
 # Each part's scatter gets this share of the pooled variance, so that a single row has a width.
@@ -36,19 +36,19 @@ class _Parts(NamedTuple):
 
 
 def merge(
-    z: Columns, weights: Array, labels: Labels, room: int, n_parts: Array | int, wanted: Array | int, alike: bool
+    z: Table, weights: Array, labels: Labels, room: int, n_parts: Array | int, wanted: Array | int, alike: bool
 ) -> Labels:
     """From labels below `n_parts`, which is at most `room`, to labels below `wanted`.
 
     If the components are `alike`, so are the Gaussians. None can then collapse, or widen to take in outliers.
     """
     mass, means = part_means(z, weights, labels, room)
-    scatter, places = part_sums(labels, jnp.square(z.T - means[labels]), weights, room), jnp.arange(room)
+    scatter, places = part_sums(labels, jnp.square(z - means[labels]), weights, room)[1], jnp.arange(room)
     stray = (not alike) & (mass < _FEWEST_ROWS) & ((mass < mass.T).sum(1, keepdims=True) >= wanted)
     gaps = jnp.where(stray.T | (mass.T == 0), jnp.inf, jnp.square(means[:, None] - means).sum(2))
     homes = jnp.where(stray[:, 0], jnp.argmin(gaps, axis=1), places)
     parts = _Parts(mass * ~stray, means, scatter * ~stray)
-    varies = jnp.ptp(z, axis=1) > 0
+    varies = varying(z)
     dims = jnp.maximum(varies.sum(), 1)
     pooled = scatter.sum() / (dims * mass.sum()) + jnp.finfo(z.dtype).eps ** 2
 

@@ -25,7 +25,7 @@ from jaxem.data.summaries import Largest
 from jaxem.families.hooked import Kind
 from jaxem.kernels.linalg import factor
 from jaxem.kernels.xla.layout import ROWS_FIRST
-from jaxem.models.kmeans import EVEN_TRIALS, Columns, Labels, lloyd, refine, seed
+from jaxem.models.kmeans import EVEN_TRIALS, Labels, Points, Table, lloyd, refine, seed
 from jaxem.models.merging import merge
 from jaxem.precision import einsum, matmul
 from jaxem.trees import divide_or, some_rows, working_dtype
@@ -64,16 +64,18 @@ def partition(
     n_seeds = used * jnp.array([1, room // n_parts, room // n_parts, 0])[kind]
     uniforms = jax.random.uniform(key, (len(x) + room * (trials + EVEN_TRIALS),), jnp.float32)
     by_row, draws = uniforms[: len(x)], uniforms[len(x) :].reshape(room, -1)
-    z = _standardise(x, weights, kind) if own_scales else (x - x.mean(0)).T
-    labels = seed(draws, z, weights, n_seeds, kind == Kind.ROBUST)
+    points = Points.of(_standardise(x, weights, kind) if own_scales else x - x.mean(0))
+    labels = seed(draws, points, weights, n_seeds, kind == Kind.ROBUST)
     moves = n_parts >= _FEWEST_MOVED
     if room > n_parts:
         wanted = (kind == Kind.ROBUST) | ((kind == Kind.REFINED) & (not moves))
-        labels = lloyd(z, weights, labels, room, wanted, n_seeds, None if alike else jnp.asarray(kind == Kind.ROBUST))
-        merged = partial(merge, z, weights, labels, room, n_seeds, used, alike)
+        labels = lloyd(
+            points, weights, labels, room, wanted, n_seeds, None if alike else jnp.asarray(kind == Kind.ROBUST)
+        )
+        merged = partial(merge, points.x, weights, labels, room, n_seeds, used, alike)
         labels = lax.cond(n_seeds > used, merged, lambda: labels)
     if moves:
-        labels = refine(z, weights, labels, n_parts, kind == Kind.REFINED, used)
+        labels = refine(points, weights, labels, n_parts, kind == Kind.REFINED, used)
     return jnp.where(kind == Kind.RANDOM, (by_row * used).astype(labels.dtype), labels)
 
 
@@ -114,22 +116,23 @@ def best_pairs(costs: Float[Array, "parts parts"]) -> Labels:
     return columns[jnp.argsort(rows)]
 
 
-def _standardise(x: Float[Array, "rows dims"], weights: Array, kind: Array | int) -> Columns:
-    shares, offsets = weights / weights.sum(), (x - x[0]).T
-    offsets -= matmul(offsets, shares)[:, None]
-    spread = jnp.sqrt(matmul(offsets * offsets, shares))
-    z = divide_or(offsets, jnp.where(spread > jnp.finfo(x.dtype).eps * jnp.abs(x[0]), spread, 0)[:, None], 0)
-    z /= jnp.where(kind == Kind.ROBUST, _typical_gaps(z, weights), 1)[:, None]
-    if not 1 < len(z) <= _MOST_WHITENED_DIMS:
+def _standardise(x: Table, weights: Array, kind: Array | int) -> Table:
+    shares, offsets = weights / weights.sum(), x - x[0]
+    offsets -= matmul(shares, offsets)
+    spread = jnp.sqrt(matmul(shares, offsets * offsets))
+    spread = jnp.where(spread > jnp.finfo(x.dtype).eps * jnp.abs(x[0]), spread, 0)
+    z = divide_or(offsets, spread, 0)
+    z /= jnp.where(kind == Kind.ROBUST, _typical_gaps(z, weights), 1)
+    if not 1 < (dims := z.shape[1]) <= _MOST_WHITENED_DIMS:
         return z
-    correlation = jnp.where(kind == Kind.WHITENED, einsum("in,jn->ij", z * shares, z), 0)
-    return matmul(factor((correlation + _WHITENING_RIDGE * jnp.eye(len(z)))[None])[1][0], z)
+    correlation = jnp.where(kind == Kind.WHITENED, einsum("ni,nj->ij", z * shares[:, None], z), 0)
+    return matmul(z, factor((correlation + _WHITENING_RIDGE * jnp.eye(dims))[None])[1][0].T)
 
 
-def _typical_gaps(z: Columns, weights: Array) -> Float[Array, " dims"]:
+def _typical_gaps(z: Table, weights: Array) -> Float[Array, " dims"]:
     """The geometric mean of the differences between rows, where they differ."""
     order = some_rows(len(weights), _PAIRS)
-    some, own = z[:, order], weights[order]
-    gaps = jnp.abs(some - jnp.roll(some, 1, axis=1))
+    some, own = z[order], weights[order, None]
+    gaps = jnp.abs(some - jnp.roll(some, 1, axis=0))
     counted = (gaps > 0) * own * jnp.roll(own, 1)
-    return jnp.exp(divide_or((counted * jnp.log(jnp.where(gaps > 0, gaps, 1))).sum(1), counted.sum(1), 0))
+    return jnp.exp(divide_or((counted * jnp.log(jnp.where(gaps > 0, gaps, 1))).sum(0), counted.sum(0), 0))

@@ -23,7 +23,7 @@ def test_each_of_the_first_two_starts_finds_every_one_of_many_clusters():
 def test_mergers_join_the_pieces_of_a_wide_group_before_two_narrow_ones_and_use_up_empty_parts():
     x = np.float32(np.array([0, 3, 300])[THIRDS] + np.array([0.1, 0.1, 50])[THIRDS] * NOISE[:, 0])
     pieces = np.digitize(x, [-99, -98, 1.5, 50, 250, 300, 350])
-    for z in (x[None], np.stack([x, 0 * x])):  # A constant column changes nothing.
+    for z in (x[:, None], np.c_[x, 0 * x]):  # A constant column changes nothing.
         labels = merge(jnp.array(z), jnp.ones(3000), jnp.array(pieces), 12, 8, 3, alike=False)
         np.testing.assert_array_equal(labels, THIRDS)
 
@@ -97,6 +97,6 @@ def test_components_of_one_width_give_an_outlier_its_own_part():
     x = jnp.array(np.r_[1000, 20 * THIRDS[1:] + NOISE[1:, 0]])
     pieces = jnp.digitize(x, jnp.array([0, 10, 20, 30, 40, 500]))
     for alike in (False, True):
-        labels = merge(x[None], jnp.ones(3000), pieces, 8, 7, 4, alike)
+        labels = merge(x[:, None], jnp.ones(3000), pieces, 8, 7, 4, alike)
         assert ((labels == labels[0]).sum() == 1) == alike
     np.testing.assert_array_equal(labels[1:], THIRDS[1:])
