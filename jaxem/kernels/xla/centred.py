@@ -15,6 +15,8 @@ from jaxem.precision import matmul
 _FEW_DIMS = 4
 # From this many columns on, a CPU multiplies rows faster as they lie. An accelerator would copy any others.
 _WIDE_ROW = 32
+# Without products that holds from this many on, and the differences cost less to repeat than to store.
+_WIDE_DIAGONAL = 64
 
 
 def row_bytes(form: Centred) -> int:
@@ -36,10 +38,11 @@ class Chunk:
     """x − mean: a leading axis over the components, then the chunk in the layout that suits its width."""
 
     def __init__(self, form: Centred, chunk: Array) -> None:
-        wide = form.means.shape[1] >= (_WIDE_ROW if jax.default_backend() == "cpu" else _FEW_DIMS + 1)
-        self._form, self._layout = form, Layout(rows_first=form.whiten.ndim == 3 and wide)
-        table = self._layout.read(chunk, form.means.dtype)
-        self._offsets = materialise(table - jnp.expand_dims(form.means, 1 + self._layout.rows))
+        on_cpu, dims, full = jax.default_backend() == "cpu", form.means.shape[1], form.whiten.ndim == 3
+        wide = dims >= (_WIDE_ROW if on_cpu else _FEW_DIMS + 1) if full else on_cpu and dims >= _WIDE_DIAGONAL
+        self._form, self._layout = form, Layout(rows_first=wide)
+        offsets = self._layout.read(chunk, form.means.dtype) - jnp.expand_dims(form.means, 1 + self._layout.rows)
+        self._offsets = offsets if wide and not full else materialise(offsets)
 
     def logits(self) -> Logits:
         return self._form.bias[:, None] - 0.5 * self.distances()
@@ -48,7 +51,7 @@ class Chunk:
         """Squared, in each component's whitened frame."""
         (components, dims), whiten, offsets = self._form.means.shape, self._form.whiten, self._offsets
         if whiten.ndim == 2:
-            return jnp.square(offsets * whiten[:, :, None]).sum(1)
+            return jnp.square(offsets * jnp.expand_dims(whiten, 1 + self._layout.rows)).sum(1 + self._layout.across)
         if dims <= _FEW_DIMS:
             y = [sum(whiten[:, i, j, None] * offsets[:, j] for j in range(i + 1)) for i in range(dims)]
             return sum(map(jnp.square, y[1:]), jnp.square(y[0]))
@@ -61,7 +64,7 @@ class Chunk:
         form, offsets, layout = self._form, self._offsets, self._layout
         weighted = offsets * jnp.expand_dims(resp, 1 + layout.across)
         if form.whiten.ndim == 2:
-            second = (weighted * offsets).sum(2)
+            second = (weighted * offsets).sum(1 + layout.rows)
         elif form.means.shape[1] <= _FEW_DIMS:
             second = (materialise(weighted)[:, :, None] * offsets[:, None]).sum(3)
         else:
