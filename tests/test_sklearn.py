@@ -155,6 +155,18 @@ def test_weights_missing_values_and_partial_fits(kind):
     assert online.n_samples_seen_ == 10_000 and online.score(many) > best.score(many) - 0.01
 
 
+@slow
+def test_spare_components_stay_empty_in_partial_fits():
+    many, kind = blobs(1000, spread=6.0)[0], "dirichlet_distribution"
+    ours = BayesianGaussianMixture(n_components=10, weight_concentration_prior_type=kind, random_state=0).fit(
+        many[:200]
+    )
+    spare = ours.weight_concentration_ < 0.5
+    for batch in np.split(many[200:], 100):
+        ours.partial_fit(batch)
+    assert spare.sum() >= 5 and ours.weight_concentration_[spare].max() < 0.5
+
+
 def test_the_bound_of_partial_fits_lies_just_below_that_of_a_whole_fit():
     ours = BayesianGaussianMixture(n_components=1, n_init=1).fit(X)
     priors = {name: getattr(ours, name + "_") for name in ("mean_prior", "covariance_prior")}

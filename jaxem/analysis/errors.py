@@ -144,8 +144,8 @@ def _geometry(frozen: Any, sample: tuple[Any, Array], params: Params, n_rows: Ar
 
     projector, jacobian = jax.jacfwd(there_and_back)(origin)
     marks = model.boundary(params, n_rows) if hasattr(model, "boundary") else jax.tree.map(jnp.isinf, params)
-    boundary, carried = ravel_pytree(marks)[0], find_carried(frozen, sample, params)
-    fixed = jnp.zeros_like(boundary) if carried is None else ravel_pytree(carried.entries)[0]
+    carried = jax.tree.map(lambda leaf, flag: jnp.full(leaf.shape, flag), params, find_carried(frozen, sample, params))
+    boundary, fixed = ravel_pytree(marks)[0], ravel_pytree(carried)[0]
     leeway = model.leeway(params) if hasattr(model, "leeway") else 0.0
     return _Geometry(projector, jacobian, natural_units(frozen, sample, params)[0], boundary, fixed, leeway)
 

@@ -107,7 +107,7 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
         units, size = natural_units(frozen, sample, result.params)
 
     def near(function: Callable[..., Any], free: Array, inputs: Inputs) -> Any:
-        def run(rows: Rows, setup: Setup, free: Array, fitted: Params, number: Array, carried: Any) -> Any:
+        def run(rows: Rows, setup: Setup, free: Array, fitted: Params, number: Array) -> Any:
             model, still = setup.model, thaw(lax.stop_gradient(setup.frozen))
             if is_generalised(model):
                 data, weights = lax.stop_gradient((rows.data, rows.weights))
@@ -118,12 +118,12 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
             # Fixed fields are inputs and not unknowns, or I − ∂M/∂θ would be singular.
             if hasattr(model, "hold") and inputs.starts is not None:
                 params = model.hold(params, setup.start(number))
-            if carried is not None:  # A model's own start need not be differentiable, so it is left alone if it can be.
-                given = setup.start(number) if inputs.starts is not None or carried.whole.value else fitted
-                params = jax.tree.map(jnp.where, carried.entries, typed_like(fitted, given), params)
+            if any(jax.tree.leaves(carried)):
+                start = typed_like(fitted, setup.start(number))
+                params = jax.tree.map(lambda known, given, own: given if known else own, carried, start, params)
             return function(model, params, rows, chart)
 
-        return inputs.source.run(run, set_up(*inputs[:-1]), free, result.params, origin.number, carried)
+        return inputs.source.run(run, set_up(*inputs[:-1]), free, result.params, origin.number)
 
     def score(free: Array, inputs: Inputs) -> Scored:
         return _scored(inputs, set_up(*inputs[:-1]), near(lambda model, params, *_: params, free, inputs))

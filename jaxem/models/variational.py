@@ -36,11 +36,13 @@ from jaxem.models import safeguards
 from jaxem.models.components import bare
 from jaxem.models.finite import FiniteLatent
 from jaxem.models.mixture import Mixture, MixtureParams, MixtureStats
-from jaxem.trees import choose, is_traced, per_row, working_dtype
+from jaxem.trees import choose, divide_or, is_traced, per_row, working_dtype
 
 T = TypeVar("T")
 
 _WEIGHTS = ("dirichlet_process", "dirichlet")
+# A component with no more rows than this is a spare one.
+_SPARE_ROWS = 0.5
 
 
 class VariationalParams(NamedTuple):
@@ -231,9 +233,10 @@ class VariationalMixture(FiniteLatent):
     def safeguarded(
         self, params: VariationalParams, before: VariationalParams, start: Any, stats: MixtureStats, n_rows: Array
     ) -> VariationalParams:
-        """As for a mixture. A component that waits also stays as sure of its place as it was."""
-        waiting = safeguards.waiting(params.normal, stats.mass, start.weights, n_rows)
-        shares = safeguards.within_reach(stats.mass / stats.mass.sum(), start.weights, waiting, n_rows)
+        """As for a mixture, but a spare component does not wait. One that does stays as sure of its place."""
+        rows = jnp.maximum(start.strength - self.prior.strength, 0)
+        waiting = safeguards.waiting(params.normal, stats.mass, start.weights, n_rows) & (rows > _SPARE_ROWS)
+        shares = safeguards.within_reach(stats.mass / stats.mass.sum(), divide_or(rows, rows.sum(), 0), waiting, n_rows)
         means, covariances = self._normal.held_back(params.normal, before.normal, waiting)
         strength = jnp.maximum(params.strength, waiting * before.strength)
         df = params.df if self.family.structure.shared else jnp.maximum(params.df, waiting * before.df)

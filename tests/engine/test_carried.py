@@ -1,4 +1,4 @@
-"""A value that a user's M step hands on is an input of the fit. The answers here are those of one normal sample."""
+"""An array that a user's M step hands on is an input of the fit. The answers here are those of one normal sample."""
 
 from dataclasses import dataclass
 
@@ -15,10 +15,6 @@ X = np.random.default_rng(0).normal([1.0, 3.0], size=(100, 2))
 
 @dataclass(frozen=True)
 class KnownNoise:
-    """It estimates the means of the `free` columns."""
-
-    free: tuple[bool, bool] = (True, True)
-
     def init(self, key, x, weights):
         return {"means": jnp.zeros(2), "noise": weights @ jnp.abs(x[:, 0]) / weights.sum()}
 
@@ -27,7 +23,7 @@ class KnownNoise:
         return (weights.sum(), weights @ (x - params["means"])), weights @ log_densities
 
     def m_step(self, params, stats):
-        return params | {"means": params["means"] + jnp.array(self.free) * stats[1] / stats[0]}
+        return params | {"means": params["means"] + jnp.clip(stats[1] / stats[0], -1, 1)}
 
 
 def log_likelihood(x, means, noise):
@@ -36,11 +32,11 @@ def log_likelihood(x, means, noise):
 
 def test_its_gradient_comes_from_the_given_start(float64):
     def fitted(x, start):
-        result = jaxem.fit(KnownNoise((True, False)), x, init=start)
+        result = jaxem.fit(KnownNoise(), x, init=start)
         return result.log_likelihood + result.params["means"].sum()
 
     def exact(x, start):
-        means = start["means"].at[0].set(x[:, 0].mean())
+        means = x.mean(0)
         return log_likelihood(x, means, start["noise"]) + means.sum()
 
     arguments = X, {"means": jnp.array([0.0, 2.0]), "noise": 1.3}
@@ -56,6 +52,6 @@ def test_its_gradient_comes_from_the_models_own_start(float64):
 
 
 def test_it_has_no_standard_error():
-    params = {"means": np.array([X[:, 0].mean(), 2.0]), "noise": 1.3}
-    errors = jaxem.standard_errors(KnownNoise((True, False)), params, X)
-    assert errors["noise"] == 0 and errors["means"].tolist() == pytest.approx([0.13, 0])
+    params = {"means": X.mean(0), "noise": 1.3}
+    errors = jaxem.standard_errors(KnownNoise(), params, X)
+    assert errors["noise"] == 0 and errors["means"].tolist() == pytest.approx([0.13, 0.13])
