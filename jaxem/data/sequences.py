@@ -1,5 +1,6 @@
 """Reads one sequence or a list of them as time steps end to end, and cuts results apart again."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,13 @@ def as_sequences(data: Any, sample_weight: Any, read: Callable[[Any, Any], Datas
 
 
 def _end_to_end(sequences: list, read: Callable[[Any, Any], Dataset]) -> tuple[Dataset, np.ndarray]:
+    kinds = {
+        type(part) is np.ndarray and part.size and part.ndim and (part.dtype, part.shape[1:]) for part in sequences
+    }
+    if len(kinds) == 1 and all(kinds) and sequences[0].dtype.kind in "biuf":  # Reading thousands, one by one, is slow.
+        with named("In sequence 0"):
+            whole = read(np.concatenate(sequences), None)
+        return whole._replace(data=whole.data.reshape(whole.n_rows, -1)), np.array(list(map(len, sequences)))
     tables, like = [], None
     for index, sequence in enumerate(sequences):
         with named(f"In sequence {index}"):
@@ -65,9 +73,8 @@ def _end_to_end(sequences: list, read: Callable[[Any, Any], Dataset]) -> tuple[D
 
 def by_sequence(values: Any, first: np.ndarray) -> list:
     """The values of each sequence's steps. Cutting them on a device would compile once for each length."""
-    return (jnp if is_traced(values) else np).split(
-        values if is_traced(values) else np.asarray(values), np.flatnonzero(first)[1:]
-    )
+    values = values if is_traced(values) else np.asarray(values)
+    return [values[start:stop] for start, stop in itertools.pairwise([*np.flatnonzero(first).tolist(), len(first)])]
 
 
 def totals(values: Any, first: np.ndarray) -> Any:
