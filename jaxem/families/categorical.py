@@ -1,5 +1,6 @@
 """Latent classes: each column is one of several levels, independently of the others."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,15 +13,20 @@ from jaxtyping import Array, Float, Int
 
 from jaxem.data.dataset import Dataset
 from jaxem.engine.inputs import check_count
-from jaxem.families.evaluator import ByComponent
+from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
+from jaxem.families.exponential import Sums
 from jaxem.families.family import Table
 from jaxem.families.tallies import Cells, Tallies, check_counts, check_sums, unless_counts
 from jaxem.kernels.special import safe_log
 from jaxem.kernels.xla.layout import entrywise
-from jaxem.precision import einsum
+from jaxem.precision import einsum, impossible
 
 # Each part of the features costs two small products.
 _PARTS = 8
+# With more levels in an average column, a CPU looks them up. An accelerator would add them in no fixed order.
+_MOST_MULTIPLIED = 16
+# For the k-means of a start, levels beyond these share coordinates.
+_MOST_EMBEDDED = 128
 
 
 class CategoricalParams(NamedTuple):
@@ -76,7 +82,29 @@ class Categorical(Tallies):
         return jnp.zeros(len(x), x.dtype)
 
     def term_size(self, params: CategoricalParams, x: Array) -> float:
-        return 1.0
+        """Nothing cancels. The other form is for many levels, where the products would be nearly all zeros."""
+        return math.inf if self._looks_up else 1.0
+
+    def centred(self, params: CategoricalParams) -> Evaluator:
+        logs = safe_log(self._by_feature(params)[0]).T
+        table = jnp.pad(jnp.maximum(logs, -impossible(logs.dtype)), ((0, 1), (0, 0)))
+
+        def evaluate(x: Table) -> Evaluated:
+            invalid = unless_counts(x, jnp.zeros_like(x), np.subtract(self.n_categories, 1)).sum(1)
+            return table[self._features_of(x)].sum(1).T + invalid, partial(self.tally, x)
+
+        return Evaluator(evaluate, 3 * self.dims(params) * table[0].nbytes)
+
+    def tally(self, x: Table, resp: ByComponent) -> Sums:
+        if not self._looks_up:
+            return super().tally(x, resp)
+        sums = jnp.zeros((self.slots(x.shape[1]).max() + 2, len(resp)), resp.dtype)
+        return sums.at[self._features_of(x)].add(resp.T[:, None])[:-1].T
+
+    def embed(self, x: Table, weights: Array, kind: Any = 0) -> tuple[Table, bool]:
+        if np.max(self.n_categories) <= _MOST_EMBEDDED:
+            return super().embed(x, weights, kind)
+        return Categorical(np.minimum(self.n_categories, _MOST_EMBEDDED)).embed(x % _MOST_EMBEDDED, weights, kind)
 
     def cells(self, params: CategoricalParams) -> Cells:
         return params.probabilities
@@ -100,3 +128,13 @@ class Categorical(Tallies):
     def check_rows(self, dataset: Dataset) -> None:
         rule = f"Categorical takes codes from 0 to below n_categories={self.n_categories}, or NaN for a missing answer"
         check_counts(dataset, np.subtract(self.n_categories, 1), rule)
+
+    @property
+    def _looks_up(self) -> bool:
+        return bool(np.mean(self.n_categories) > _MOST_MULTIPLIED) and jax.default_backend() == "cpu"
+
+    def _features_of(self, x: Table) -> Int[Array, "rows dims"]:
+        """The feature that counts each answer. Missing ones share a spare one at the end."""
+        slots = self.slots(x.shape[1])
+        found = jnp.asarray(slots).at[np.arange(len(slots)), x.astype(int)].get(mode="clip")
+        return jnp.where(jnp.isnan(x), slots.max() + 1, found)

@@ -11,7 +11,7 @@ from jaxem.data.checks import check_finite, check_observed, refuse
 from jaxem.data.dataset import Dataset
 from jaxem.engine.model import Chart, Params
 from jaxem.families.columns import filled
-from jaxem.families.evaluator import Evaluated, Evaluator
+from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.exponential import Sums, TwoForms
 from jaxem.families.family import PerComponent, Responsibilities, Table
 from jaxem.families.mass import RARE, at_an_end, root_chart, say, topped_up
@@ -93,9 +93,12 @@ class Tallies(TwoForms):
 
         return Evaluator(evaluate, probabilities.nbytes)
 
+    def tally(self, x: Table, resp: ByComponent) -> Sums:
+        return matmul(resp, self.features(x))
+
     def init(self, x: Table, resp: Responsibilities) -> Params:
-        features, mass = self.features(x), resp.sum(0)[:, None]
-        own, whole = matmul(resp.T, features), mass * matmul(resp.sum(1), features) / resp.sum()
+        own, mass = self.tally(x, resp.T), resp.sum(0)[:, None]
+        whole = mass * own.sum(0) / resp.sum()
         noise = jnp.sqrt(mass * (own + mass))
         counts = own + _START_BLEND * jnp.clip(whole - own, -noise, noise) + START_COUNT
         return self.from_moments(_in_cells(counts, self.slots(x.shape[1])))

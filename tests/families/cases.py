@@ -100,6 +100,9 @@ LEVELS = A(
         [[0.2, 0.8, 0, 0, 0], [0.1, 0.1, 0.8, 0, 0], [0.05, 0.05, 0.1, 0.4, 0.4]],
     ]
 )
+# The same answers, spread out among levels that nobody gives.
+MANY_LEVELS = np.zeros((2, 3, 200))
+MANY_LEVELS[..., [0, 1, 2, 130, 199]] = LEVELS
 SHARES = A([[0.5, 0.3, 0.2, 0], [0.1, 0.2, 0.3, 0.4]])
 
 CASES = {
@@ -111,6 +114,7 @@ CASES = {
     "binomial": Case(jaxem.Binomial((5, 20)), jaxem.BinomialParams(A([[0.1, 0.5], [1, 0.2]])), binomial((5, 20)), 5),
     "binomial, large": Case(jaxem.Binomial(10**5), jaxem.BinomialParams(A([[0.3], [0.31]])), binomial(10**5), 3),
     "categorical": Case(jaxem.Categorical((2, 3, 5)), jaxem.CategoricalParams(LEVELS), categorical, 15),
+    "categorical, 200": Case(jaxem.Categorical((2, 3, 200)), jaxem.CategoricalParams(MANY_LEVELS), categorical, 405),
     "multinomial": Case(jaxem.Multinomial(trials=12), jaxem.MultinomialParams(SHARES), multinomial, 7),
     "multinomial, large": Case(jaxem.Multinomial(trials=10**5), jaxem.MultinomialParams(SHARES), multinomial, 7),
     "gamma": Case(jaxem.Gamma(), jaxem.GammaParams(A([[0.7, 3], [20, 5]]), A([[1, 1e-6], [2, 1e-5]])), gamma, 9),
@@ -136,4 +140,4 @@ CASES = {
         21,
     ),
 }
-WITH_GAPS = ("poisson", "bernoulli", "binomial", "categorical", "missing, full", "missing, diag")
+WITH_GAPS = ("poisson", "bernoulli", "binomial", "categorical", "categorical, 200", "missing, full", "missing, diag")

@@ -152,6 +152,7 @@ def test_the_gamma_prior_gives_the_joint_mode():
         ("binomial", 21, "21 in row 7, column 1"),
         ("categorical", -1, "-1 in row 7, column 1, .* NaN for a missing answer"),
         ("categorical", 3, "3 in row 7, column 1"),
+        ("categorical, 200", 3, "3 in row 7, column 1"),
         ("multinomial", np.nan, "NaN .* row 7, column 1"),
         ("gamma", 0, "0 in row 7, column 1, but Gamma"),
         ("directions, 2", 3, "row 7 has length"),
