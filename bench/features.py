@@ -71,6 +71,27 @@ def others() -> Jobs:
     yield "HMM sample", partial(model.sample, truth, KEY, 10_000), partial(peers[0].sample, 10_000)
 
 
+def extremes() -> Jobs:
+    """Very wide rows, many symbols and many sequences. Each fit is one start and five plain steps."""
+    from hmmlearn.hmm import CategoricalHMM, GaussianHMM
+
+    rng, five = np.random.default_rng(0), partial(jaxem.fit, key=KEY, n_init=1, max_iter=5, tol=0, accelerate=False)
+    for rows, dims, k in ((10_007, 700, 10), (2_003, 4_000, 4)):
+        X, model = clusters(rows, dims, k, "diag"), jaxem.Mixture(jaxem.Gaussian("diag"), k)
+        peer = mixture.GaussianMixture(k, covariance_type="diag", max_iter=5, tol=0, random_state=0)
+        yield f"fit, {dims} columns", partial(five, model, X), partial(peer.fit, X)
+        yield "  predict", partial(model.predict, five(model, X).params, X), partial(peer.predict, X)
+
+    options = {"n_iter": 5, "tol": -np.inf, "implementation": "scaling"}
+    for size in (3_000, 40_000):
+        words, model = rng.zipf(1.2, (50_021, 1)) % size, jaxem.HMM(jaxem.Categorical(size), 9)
+        yield f"HMM, {size} symbols", partial(five, model, words), partial(CategoricalHMM(9, **options).fit, words)
+    steps, lengths = clusters(63_000, 3, 4), [7] * 9_000
+    model, peer, short = jaxem.HMM(jaxem.Gaussian("diag"), 4), GaussianHMM(4, **options), np.split(steps, 9_000)
+    yield "HMM, 9000 sequences", partial(five, model, short), partial(peer.fit, steps, lengths)
+    yield "  predict", partial(model.predict, five(model, short).params, short), partial(peer.predict, steps, lengths)
+
+
 def unmatched() -> Jobs:
     """Features that no installed peer has. A family's time is that of 20 passes."""
     X, full = clusters(100_003, 11, 5), jaxem.Mixture(jaxem.Gaussian(), 5)
@@ -115,6 +136,7 @@ GROUPS = {
     "full": partial(gaussian, 60_013, 11, 6, "full"),
     "diag": partial(gaussian, 50_021, 37, 13, "diag"),
     "others": others,
+    "extremes": extremes,
     "unmatched": unmatched,
     "imports": imports,
 }

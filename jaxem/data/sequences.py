@@ -50,7 +50,8 @@ def as_sequences(data: Any, sample_weight: Any, read: Callable[[Any, Any], Datas
 
 def _end_to_end(sequences: list, read: Callable[[Any, Any], Dataset]) -> tuple[Dataset, np.ndarray]:
     kinds = {
-        type(part) is np.ndarray and part.size and part.ndim and (part.dtype, part.shape[1:]) for part in sequences
+        type(part) is np.ndarray and part.size and part.ndim in (1, 2) and (part.dtype, part.shape[1:])
+        for part in sequences
     }
     if len(kinds) == 1 and all(kinds) and sequences[0].dtype.kind in "biuf":  # Reading thousands, one by one, is slow.
         with named("In sequence 0"):

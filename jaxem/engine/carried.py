@@ -21,7 +21,9 @@ def find_carried(frozen: Any, sample: tuple[Any, Array], params: Params) -> Para
         model = thaw(frozen)
         if is_generalised(model) or (hasattr(model, "hold") and chart_of(model, params).calibrated):
             return Static((False,) * len(jax.tree.leaves(params)))
-        stepped = model.m_step(params, local_sums(model, params, Rows(*sample))[0])
+        stats = local_sums(model, params, Rows(*sample))[0]
+        with jax.disable_jit():  # A jitted step would return copies.
+            stepped = model.m_step(params, stats)
         return Static(tuple(new is old for new, old in zip(*map(jax.tree.leaves, (stepped, params)), strict=True)))
 
     return jax.tree.unflatten(jax.tree.structure(params), jax.eval_shape(flags, frozen, sample, params).value)

@@ -68,7 +68,7 @@ def fit_many(
     weights = [None] * len(datasets) if sample_weight is None else list(sample_weight)
     if not datasets or len(weights) != len(datasets):
         raise ValueError(f"fit_many got {len(datasets)} data sets and {len(weights)} sets of weights.")
-    if is_traced((datasets, weights, frozen, key)):
+    if is_traced((datasets, weights, frozen, key, init)):
         raise TypeError("fit_many sorts the data sets on the host. Inside a JAX transformation, vmap over fit.")
     loaded = [_load(model, index, *pair) for index, pair in enumerate(zip(datasets, weights, strict=True))]
     buckets = defaultdict(list)

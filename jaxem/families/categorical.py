@@ -25,7 +25,7 @@ from jaxem.precision import einsum, impossible
 _PARTS = 8
 # With more levels in an average column, a CPU looks them up. An accelerator would add them in no fixed order.
 _MOST_MULTIPLIED = 16
-# For the k-means of a start, levels beyond these share coordinates.
+# In a single column, k-means learns nothing from which levels differ. So those beyond these share coordinates.
 _MOST_EMBEDDED = 128
 
 
@@ -102,9 +102,9 @@ class Categorical(Tallies):
         return sums.at[self._features_of(x)].add(resp.T[:, None])[:-1].T
 
     def embed(self, x: Table, weights: Array, kind: Any = 0) -> tuple[Table, bool]:
-        if np.max(self.n_categories) <= _MOST_EMBEDDED:
+        if x.shape[1] > 1 or np.max(self.n_categories) <= _MOST_EMBEDDED:
             return super().embed(x, weights, kind)
-        return Categorical(np.minimum(self.n_categories, _MOST_EMBEDDED)).embed(x % _MOST_EMBEDDED, weights, kind)
+        return Categorical(_MOST_EMBEDDED).embed(x % _MOST_EMBEDDED, weights, kind)
 
     def cells(self, params: CategoricalParams) -> Cells:
         return params.probabilities

@@ -24,7 +24,7 @@ from jaxem.families.mass import at_an_end, root_chart, say
 from jaxem.families.priors import Dirichlet, Prior
 from jaxem.kernels.chain import Chain
 from jaxem.kernels.xla.layout import ROWS_FIRST
-from jaxem.models.components import Components, FamilyChart, as_probabilities, averaging_one, without_traces
+from jaxem.models.components import Components, FamilyChart, as_probabilities, averaging_one, start_rows, without_traces
 from jaxem.models.scoring import Scorer, score, score_blocks, score_dataset, write
 from jaxem.precision import infinite_if_impossible, matmul
 from jaxem.trees import divide_or, working_dtype
@@ -125,7 +125,7 @@ class HMM(Components):
         return rows * (self.n_states - 1) + self._family.n_parameters(params.components)
 
     def init(self, key: Array, data: Any, sample_weight: Any) -> HMMParams:
-        return self.nth_init(key, *read(self, data, sample_weight).weighted()[:2], 0)
+        return self.nth_init(key, *start_rows(self, data, sample_weight), 0)
 
     def e_step(self, params: HMMParams, data: Any, sample_weight: Any) -> tuple[HMMStats, Array]:
         data, weights = jax.tree.map(jnp.asarray, read(self, data, sample_weight)[:2])

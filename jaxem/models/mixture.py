@@ -13,7 +13,7 @@ from jaxem.compilation import Program
 from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset, Labelled, is_seen, table_of
 from jaxem.data.rows import Rows
-from jaxem.engine.inputs import as_rows, check_count, read
+from jaxem.engine.inputs import as_rows, check_count
 from jaxem.engine.model import Chart, Params, Stats, freeze, thaw
 from jaxem.families import conditioning
 from jaxem.families.family import Family
@@ -29,6 +29,7 @@ from jaxem.models.components import (
     averaging_one,
     bare,
     simplex_chart,
+    start_rows,
     without_traces,
 )
 from jaxem.models.finite import FiniteLatent
@@ -128,7 +129,7 @@ class Mixture(Components, FiniteLatent):
         return Mixture(family, self.n_components), MixtureParams(weights, components)
 
     def init(self, key: Array, data: Any, sample_weight: Array) -> MixtureParams:
-        return self.nth_init(key, read(self, data).data, sample_weight, 0)
+        return self.nth_init(key, *start_rows(self, data, sample_weight), 0)
 
     def e_step(self, params: MixtureParams, data: Any, sample_weight: Array) -> tuple[MixtureStats, Array]:
         return self.sweep(params, as_rows(self, data, sample_weight))

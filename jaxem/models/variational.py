@@ -33,7 +33,7 @@ from jaxem.kernels.linalg import Stack, diagonal, factor, outer, product, symmet
 from jaxem.kernels.special import digamma_gap, gamma_divergence
 from jaxem.kernels.xla.layout import Logits
 from jaxem.models import safeguards
-from jaxem.models.components import bare
+from jaxem.models.components import bare, start_rows
 from jaxem.models.finite import FiniteLatent
 from jaxem.models.mixture import Mixture, MixtureParams, MixtureStats
 from jaxem.trees import choose, divide_or, is_traced, per_row, working_dtype
@@ -133,7 +133,7 @@ class VariationalMixture(FiniteLatent):
         return model.n_parameters(point)
 
     def init(self, key: Array, data: Any, sample_weight: Array) -> VariationalParams:
-        return self.nth_init(key, data, sample_weight, 0)
+        return self.nth_init(key, *start_rows(self, data, sample_weight), 0)
 
     def e_step(self, params: VariationalParams, data: Any, sample_weight: Array) -> tuple[MixtureStats, Array]:
         return self.sweep(params, as_rows(self, data, sample_weight))

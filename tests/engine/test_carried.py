@@ -1,6 +1,7 @@
 """An array that a user's M step hands on is an input of the fit. The answers here are those of one normal sample."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ class KnownNoise:
         log_densities = jax.scipy.stats.norm.logpdf(x, params["means"], params["noise"]).sum(1)
         return (weights.sum(), weights @ (x - params["means"])), weights @ log_densities
 
+    @partial(jax.jit, static_argnums=0)
     def m_step(self, params, stats):
         return params | {"means": params["means"] + jnp.clip(stats[1] / stats[0], -1, 1)}
 

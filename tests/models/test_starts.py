@@ -71,9 +71,17 @@ def test_wide_groups_that_overlap_in_many_columns_are_told_apart():
     assert found >= 15
 
 
-def test_a_start_takes_numpy_arrays():
-    params = mixture("diag", 1).init(KEY, NOISE, np.ones(3000))
+def test_a_start_takes_numpy_arrays_and_ignores_rows_of_no_weight():
+    params = mixture("diag", 1).init(KEY, np.r_[NOISE[:4] * np.nan, NOISE], np.arange(3004) >= 4)
     np.testing.assert_allclose(params.components.means[0], NOISE.mean(0), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_classes_with_their_own_levels_among_hundreds_are_found():
+    classes = np.arange(1200) % 6
+    codes = 128 * classes[:, None] + np.random.default_rng(0).integers(30, size=(1200, 3))
+    model = jaxem.Mixture(jaxem.Categorical(768), 6)
+    assert adjusted_rand_score(model.predict(jaxem.fit(model, codes, key=KEY).params, codes), classes) == 1
 
 
 def test_two_outliers_take_no_component_from_the_clusters():
