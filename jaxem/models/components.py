@@ -15,7 +15,7 @@ from jaxem.data.checks import check_distinct
 from jaxem.data.convert import as_floats
 from jaxem.data.dataset import Dataset, table_of
 from jaxem.data.rows import Rows
-from jaxem.engine.inputs import read
+from jaxem.engine.inputs import as_rows
 from jaxem.engine.model import INIT_ROWS, Chart, Health, Params, Stats
 from jaxem.families.family import Family, PerComponent
 from jaxem.families.fixed import as_names, held, refuse_own_start
@@ -228,7 +228,7 @@ def bare(rows: Rows) -> Rows:
 
 def start_rows(model: Any, data: Any, sample_weight: Any) -> tuple[Any, Array]:
     """The user's rows as the engine would give them to a start: those of no weight are copies of one that has some."""
-    rows = Rows(*jax.tree.map(jnp.asarray, read(model, data, sample_weight).weighted()[:2]))
+    rows = as_rows(model, data, sample_weight)
     return rows.reader(len(rows))(0)
 
 
