@@ -121,9 +121,8 @@ def standard_errors(
             raise ValueError("The log-likelihood has no finite second derivative at these parameters.")
     # A regulariser or a floor holds the fit away from the likelihood's own maximum.
     _check_maximum(slope, information, max(len(basis), (_MOST_GAIN + leeway) * scale * weight))
-    errors = np.where(boundary, np.nan, _errors(~fixed[:, None] * jacobian @ basis.T, information, scatter)).astype(
-        dtype
-    )
+    moves = np.where(fixed[:, None], 0, jacobian @ basis.T)
+    errors = np.where(boundary, np.nan, _errors(moves, information, scatter)).astype(dtype)
     return ravel_pytree(jax.tree.map(lambda leaf: leaf.astype(dtype), params))[1](jnp.asarray(errors))
 
 

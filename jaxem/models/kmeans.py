@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.data.rows import Rows
+from jaxem.families.family import Table
 from jaxem.kernels.xla.layout import materialise, sum_rows
 from jaxem.precision import einsum
 from jaxem.trees import choose, divide_or, first_largest, one_hot
@@ -23,7 +24,6 @@ _MOST_EXACT_ENTRIES = 256
 _NARROW = 16
 
 Labels = Int[Array, " rows"]
-Table = Float[Array, "rows dims"]
 
 
 class Points(NamedTuple):

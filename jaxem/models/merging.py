@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxem.models.kmeans import Labels, Table, part_means, part_sums, varying
+from jaxem.families.family import Table
+from jaxem.models.kmeans import Labels, part_means, part_sums, varying
 from jaxem.trees import divide_or
 
 # Each part's scatter gets this share of the pooled variance, so that a single row has a width.

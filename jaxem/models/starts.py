@@ -22,10 +22,11 @@ from jaxtyping import Array, Float
 
 from jaxem.data.rows import Rows
 from jaxem.data.summaries import Largest
+from jaxem.families.family import Table
 from jaxem.families.hooked import Kind
 from jaxem.kernels.linalg import factor
 from jaxem.kernels.xla.layout import ROWS_FIRST
-from jaxem.models.kmeans import EVEN_TRIALS, Labels, Points, Table, lloyd, refine, seed
+from jaxem.models.kmeans import EVEN_TRIALS, Labels, Points, lloyd, refine, seed
 from jaxem.models.merging import merge
 from jaxem.precision import einsum, matmul
 from jaxem.trees import divide_or, some_rows, working_dtype

@@ -151,7 +151,8 @@ class Estimator(BaseEstimator, ABC):
         """The mean log-likelihood of the rows. One with no values does not count."""
         X = self._to_score(X)
         check_weights(weights := as_arrays(X, sample_weight, table=True).weighted().weights)
-        weights = weights * seen if (weights * (seen := is_seen(X))).any() else weights
+        if (counted := weights * is_seen(X)).any():
+            weights = counted
         scores = self._scored(FiniteLatent.log_prob, X, sample_weight).astype(float)
         return float(np.average(np.where(weights > 0, scores, 0), weights=weights))
 
