@@ -25,7 +25,8 @@ def test_the_narrow_column_decides_and_one_compilation_serves_every_size():
     assert table["size"].tolist() == [1, 2, 3, 4, 5, 6] and table.n_parameters.tolist() == [5, 11, 17, 23, 29, 35]
     totals = np.array([logsumexp(scipy_log_joint(result.params, X), 1).sum() for result in selection.results])
     np.testing.assert_allclose(table.score, table.n_parameters * np.log(1000) - 2 * totals, rtol=1e-6)
-    assert (np.diff(totals) > 0).all() and "* Mixture Gaussian full     2" in repr(selection)
+    # Beyond the true size, each fit is one of many local maxima, and a larger one need not be higher.
+    assert totals[0] < totals[1] < totals[2:].min() and "* Mixture Gaussian full     2" in repr(selection)
 
 
 def test_validation_columns_are_checked_and_each_model_has_its_own_checkpoint(tmp_path):
