@@ -17,7 +17,7 @@ TOL = 1e-6
 # Steps that each gain this share of tol add up to less than tol, unless EM's rate is above 0.9999.
 _GAIN_SHARE = 1e-4
 # Newton's step may promise this share of tol. It knows only of the directions in which the run has lately moved.
-_NEWTON_SHARE = 1e-3
+_NEWTON_SHARE = 1e-5
 # The bound must stand still for this many passes, or for a third of the run if that is longer.
 _PATIENCE = 20
 # Noise seldom makes a squared step this many times smaller than any before it.
