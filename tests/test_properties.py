@@ -1,17 +1,18 @@
 """Any model on any awkward data gives a finite fit with a truthful status, or a clear error."""
 
+import random
+
 import jax
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 
 import jaxem
 from jaxem import Gaussian, Mixture, Status
 from tests.support import KEY, TEXTBOOK
 
 ROWS, DIMS = 60, 3
-SEEDED = settings(max_examples=60, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+# Drawn evenly and by seed alone. Hypothesis favours simple cases, and its draws change with the code under test.
+N_CASES = 100
 
 
 def with_gaps(x):
@@ -65,21 +66,43 @@ def two_clusters(seed, gap):
     return rng.normal(size=(ROWS, DIMS)) + gap * (rng.random((ROWS, 1)) < 0.5) + rng.normal(size=(ROWS, 1))
 
 
-POWERS = st.lists(st.sampled_from([-12, -5, 0, 0, 3, 12]), min_size=DIMS, max_size=DIMS)
+def draw_powers(draws):
+    return draws.choices([-12, -5, 0, 0, 3, 12], k=DIMS)
+
+
+def draw_awkward(number):
+    draws = random.Random(number)
+    return (
+        draws.randrange(1000),
+        draws.choice([0, 4, 1e4]),
+        draw_powers(draws),
+        draws.choice([0, 0, 1e3, 1e5]),
+        draws.choice([1, 2, 5, ROWS, ROWS]),
+        draws.choice(["plain", "plain", "constant", "collinear", "rounded"]),
+        draws.choice([1, 2, 4, 30, ROWS, ROWS]),
+    )
+
+
+# Cases too rare for the draws to meet, each of which needs a safeguard of its own.
+RARE = [
+    (727, 0, [-5, -12, -5], 1e3, ROWS, "plain", ROWS),  # Axes across unlike scales.
+    (586, 0, [-12, -12, 12], 0, ROWS, "plain", ROWS),  # Underflow in a blend of covariances.
+    (802, 0, [-12, 0, -12], 0, 2, "constant", 2),  # Underflow in the least eigenvalue.
+    (591, 1e4, [0, -12, 0], 1e5, ROWS, "rounded", 4),  # Gaps filled from rounded means.
+    (246, 1e4, [-12, 0, 12], 0, ROWS, "plain", 2),  # Correlations of a component on one row.
+    (13, 0, [0, 0, -5], 1e5, ROWS, "collinear", 2),  # Noise below the rounding of its mean.
+    (692, 4, [12, -5, 0], 0, ROWS, "collinear", ROWS),  # A ridge that small components lose and regain.
+]
 
 
 @each(*MODELS)
-@SEEDED
-@given(
-    seed=st.integers(0, 999),
-    gap=st.sampled_from([0, 4, 1e4]),
-    powers=POWERS,
-    offset=st.sampled_from([0, 0, 1e3, 1e5]),
-    distinct=st.sampled_from([1, 2, 5, ROWS, ROWS]),
-    column=st.sampled_from(["plain", "plain", "constant", "collinear", "rounded"]),
-    used=st.sampled_from([1, 2, 4, 30, ROWS, ROWS]),
-)
-def test_awkward_data(name, seed, gap, powers, offset, distinct, column, used):
+def test_awkward_data(name):
+    for case in (*RARE, *map(draw_awkward, range(N_CASES))):
+        print(case)  # The last line of a failure's output names its case.
+        check_awkward_data(name, *case)
+
+
+def check_awkward_data(name, seed, gap, powers, offset, distinct, column, used):
     x = two_clusters(seed, gap)[np.arange(ROWS) % distinct]
     x[:, 2] = {"plain": x[:, 2], "constant": 1.5, "collinear": x[:, 0] - x[:, 1], "rounded": x[:, 2].round()}[column]
     model, convert = MODELS[name]
@@ -99,9 +122,13 @@ def test_awkward_data(name, seed, gap, powers, offset, distinct, column, used):
 
 
 @each("full", "tied", "missing", "student t", "low rank", "regression", "factors", "variational", "hmm")
-@SEEDED
-@given(seed=st.integers(0, 999), powers=POWERS, offset=st.sampled_from([0, 30, -100]))
-def test_units_and_the_order_of_the_rows_change_nothing(name, seed, powers, offset):
+def test_units_and_the_order_of_the_rows_change_nothing(name):
+    for seed in range(N_CASES // 2):
+        draws = random.Random(seed)
+        check_units_and_order(name, seed, draw_powers(draws), draws.choice([0, 30, -100]))
+
+
+def check_units_and_order(name, seed, powers, offset):
     """The same key gives the matching start. The order is changed from that start, as it decides the draws."""
     (model, convert), x, scales = MODELS[name], two_clusters(seed, 6), 10.0 ** np.array(powers)
     data, options = convert(x), {"max_iter": 5, "n_init": 1, **TEXTBOOK}

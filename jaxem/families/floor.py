@@ -51,11 +51,18 @@ CLIPPED = 3.0
 SMOOTH_SHARE = 1 / 3
 # No sound M step lowers the bound by this much per row, short of the floor.
 LEEWAY = 1e-2
+# Rounding a mean can cost that much where a standard deviation spans only this many floating-point steps.
+_FEW_STEPS = 16
 
 
 def singular_below(dtype: jnp.dtype) -> float:
     """The eigenvalue of a correlation matrix below which rounding has left few of its digits."""
     return 1e-5 if dtype == jnp.float32 else 1e-10
+
+
+def grain(means: Array) -> Array:
+    """The variance below which the rounding of these means can lower the bound."""
+    return jnp.square(_FEW_STEPS * jnp.finfo(means.dtype).eps * means)
 
 
 class Floor(NamedTuple):
@@ -167,22 +174,27 @@ def rounding_noise(shares: Array, means: Array, total: Array, before: Before) ->
     return 4 * jnp.finfo(means.dtype).eps * jnp.where(live, jnp.square(means - before.means) + from_origin, 0)
 
 
-def apply_floor(stack: Stack, floor: Floor) -> Stack:
+def apply_floor(stack: Stack, floor: Floor, ridge_all: Array | bool = False) -> Stack:
     variances = floor.lift(diagonal(stack))
     if stack.ndim == 2:
         return variances
-    threshold = singular_below(stack.dtype)
-    sound = is_positive_definite(lax.stop_gradient(with_diagonal(stack, (1 - threshold) * variances)))
-    return with_diagonal(stack, variances + jnp.where(sound[:, None], 0, _ridge(variances, floor)))
+    ridged = needs_ridge(with_diagonal(stack, variances)) | ridge_all
+    return with_diagonal(stack, variances + jnp.where(ridged[:, None], _ridge(variances, floor), 0))
 
 
-def clip_correlations(stack: Stack) -> Stack:
+def needs_ridge(stack: Stack) -> Bool[Array, " components"]:
+    narrower = (1 - singular_below(stack.dtype)) * diagonal(stack)
+    return ~is_positive_definite(lax.stop_gradient(with_diagonal(stack, narrower)))
+
+
+def clip_correlations(stack: Stack, floor: Floor) -> Stack:
     """Raises small eigenvalues of the correlation matrix to a level that needs no ridge.
 
     With missing values, each covariance inherits from the one before. It would sink back slowly after a ridge, and
     never settle.
     """
-    scale = jnp.sqrt(jnp.maximum(diagonal(stack), jnp.finfo(stack.dtype).tiny))
+    stack = with_diagonal(stack, floor.lift(diagonal(stack)))
+    scale = jnp.sqrt(diagonal(stack))
     scale = scale[:, :, None] * scale[:, None, :]
     correlation = lax.stop_gradient(stack / scale)
     axes = eigenvectors(correlation)

@@ -37,8 +37,6 @@ from jaxem.trees import ByValue, divide_or, is_traced, one_hot, per_row
 
 T = TypeVar("T")
 
-# Rounding a mean can cost that much where a standard deviation spans only this many floating-point steps.
-_FEW_STEPS = 16
 # A variance within this factor of `reg_covar` has nothing from the data.
 _ONLY_REGULARISER = 1.0001
 # A start's variances are widened by this share, so that its matrices are far from singular.
@@ -208,7 +206,7 @@ class Gaussian(ByValue, BuiltIn):
         """The components' own covariances, floored and then constrained."""
         live = (self.structure.over_components(mass) > 0) | (self._prior is not None)
         if self.reg_covar is None:
-            stack = floor.apply_floor(floor.clip_correlations(stack) if self._fills_matrices else stack, limits)
+            stack = floor.apply_floor(floor.clip_correlations(stack, limits) if self._fills_matrices else stack, limits)
         else:
             stack = self._regularise(stack, jnp.maximum(diagonal(stack), 0))
         stack = jnp.where(per_row(live, stack), stack, self.stack(params))
@@ -257,8 +255,7 @@ class Gaussian(ByValue, BuiltIn):
             return math.inf
         stack = self.stack(params)
         variances, whiten = diagonal(stack), factor(stack)[1]
-        grain = jnp.square(_FEW_STEPS * jnp.finfo(stack.dtype).eps * params.means)
-        floored = (variances < 2 * self._floor_at(params, weights).least + grain).any()
+        floored = (variances < 2 * self._floor_at(params, weights).least + floor.grain(params.means)).any()
         if self.structure.correlated:
             # Σ_j (Σ⁻¹_jj Σ_jj − 1) is about one over the smallest eigenvalue of the correlation matrix, or more.
             inflation = jnp.square(whiten * jnp.sqrt(variances)[:, None, :]).sum((1, 2)) - stack.shape[1]
@@ -400,11 +397,28 @@ class Gaussian(ByValue, BuiltIn):
             second = second + prior.strength * outer(offsets, offsets, second)
         shift = jnp.zeros_like(first) if "means" in self._fixed else divide_or(first, mass[:, None], 0)
         scatter, count = symmetric(second - outer(first, shift, second)), structure.over_components(mass)
+        means = params.means + shift
+        if self._fills_matrices:
+            means, error = _rounded_means(params.means, shift, self.stack(params))
+            scatter += outer(mass[:, None] * error, error, scatter)
         if prior is not None:  # Those rows count as one for each mean, whatever their strength.
             scatter = scatter + extra_scatter
             count = structure.over_components(mass - prior.strength + 1) + extra_count
         stack = self.stack(params) if "covariances" in self._fixed else divide_or(scatter, per_row(count, scatter), 0)
-        means, variances = params.means + shift, diagonal(stack)
         # Where eigenvalues are pooled by rank, a floor for the rounding of a wide one would widen all the narrow ones.
         before = floor.Before(params.means, diagonal(self.stack(params)) * (structure.code[1:] != "EV"))
-        return means, structure.over_columns(stack), self._floor(shares, means, variances, before)
+        return means, structure.over_columns(stack), self._floor(shares, means, diagonal(stack), before)
+
+
+def _rounded_means(means: Array, shift: Array, stack: Stack) -> tuple[Array, Array]:
+    """The shifted means, unless rounding makes them worse than the old ones; and how far they lie from the exact ones.
+
+    Gaps are filled from the rounded means. If a step may lose by rounding, the error can feed on itself without end.
+    """
+    moved, whiten = means + shift, factor(jax.lax.stop_gradient(stack))[1]
+    errors = moved - means - shift, -shift
+    new, old = (jnp.square(times(whiten, error)).sum(1, keepdims=True) for error in errors)
+    back, error = jax.lax.stop_gradient(
+        (jnp.where(new > old, means - moved, 0), jnp.where(new > old, -shift, errors[0]))
+    )
+    return moved + back, error

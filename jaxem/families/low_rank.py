@@ -232,7 +232,8 @@ class LowRankGaussian(BuiltIn):
         return Chart(to_free, from_free)
 
     def leeway(self, params: LowRankParams, weights: PerComponent) -> Array:
-        return jnp.where((self._noise(params) < 16 * self._least(params, weights)).any(), math.inf, floor.LEEWAY)
+        limit = 16 * self._least(params, weights) + floor.grain(params.means)
+        return jnp.where((self._noise(params) < limit).any(), math.inf, floor.LEEWAY)
 
     def diagnose(self, params: LowRankParams, mass: PerComponent, stats: Residuals, n_rows: Array) -> Health:
         free = "noise_variances" not in self._fixed

@@ -68,7 +68,8 @@ def _mean(values: Spectra, counted: Array) -> Array:
 def _positive(spectra: Spectra, stack: Stack) -> Spectra:
     """The floor leaves no variance this small in any direction. Only rounding can."""
     least = jnp.where(diagonal(stack) > 0, diagonal(stack), diagonal(stack).max() + 1).min(1, keepdims=True)
-    return jnp.maximum(spectra, jnp.finfo(stack.dtype).eps * least)
+    limits = jnp.finfo(stack.dtype)
+    return jnp.maximum(spectra, jnp.maximum(limits.eps * least, 16 * limits.tiny))
 
 
 def _pooled(stack: Stack, shares: Array) -> Stack:
@@ -95,12 +96,14 @@ def _proportional(stack: Stack, shares: Array, counted: Array, volumes: Any) -> 
 def _common_axes(code: str, stack: Stack, shares: Array, previous: Stack, counted: Array) -> tuple[Spectra, Stack]:
     """Common principal components, by the pairwise rotations of Flury and Gautschi (1986)."""
     # Any blend of the previous covariances has their axes. An uneven one has no equal eigenvalues by accident.
-    blend = divide_or(1 + jnp.arange(len(stack)) * 0.618 % 1, diagonal(previous).sum(1), 1)
+    sizes = diagonal(previous).sum(1)
+    blend = (1 + jnp.arange(len(stack)) * 0.618 % 1) * divide_or(sizes.max(), sizes, 1)
     axes = jacobi.diagonalise(_pooled(previous, blend))[1]
 
     def sweep(_: Array, carry: tuple[Stack, Stack]) -> tuple[Stack, Stack]:
         pull = shares[:, None] / _spectra(code, _positive(diagonal(carry[0]), stack), shares, counted)
-        return jacobi.sweep(*carry, lambda _, partner: pull - pull[:, partner])
+        most = lax.stop_gradient(pull.max(0))  # Each pair is scaled by its larger pull, or the products overflow.
+        return jacobi.sweep(*carry, lambda _, partner: (pull - pull[:, partner]) / jnp.maximum(most, most[partner]))
 
     turned, axes = lax.fori_loop(0, _SWEEPS, sweep, (symmetric(sandwich(axes.mT, stack)), axes))
     return diagonal(turned), axes

@@ -7,10 +7,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxem.kernels.linalg import Stack, diagonal, eigenvectors, sandwich, symmetric
+from jaxem.kernels.linalg import Stack, diagonal, eigenvectors, outer, sandwich, symmetric, with_diagonal
 
 # (half the difference of each diagonal entry from its partner's, the partners) -> a weight for each
 Pull = Callable[[Float[Array, "components dims"], Array], Array]
+
+# Two more sweeps finish what has correlations below this. It takes fewer than the second number to get there.
+_NEARLY_DIAGONAL, _MOST_SWEEPS = 1e-2, 20
 
 
 def _rounds(dims: int) -> np.ndarray:
@@ -45,11 +48,27 @@ def sweep(stack: Stack, axes: Stack, pull: Pull) -> tuple[Stack, Stack]:
 
 def diagonalise(stack: Stack) -> tuple[Float[Array, "components dims"], Stack]:
     """Eigenvalues, largest first, and eigenvectors as columns."""
-    axes = eigenvectors(lax.stop_gradient(stack))
-
-    def refine(_: Array, carry: tuple[Stack, Stack]) -> tuple[Stack, Stack]:
-        return sweep(*carry, lambda half, _: jnp.where(half < 0, 1, -1))
-
-    turned, axes = lax.fori_loop(0, 2, refine, (symmetric(sandwich(axes.mT, stack)), axes))
+    axes = _first_axes(lax.stop_gradient(stack))
+    turned, axes = lax.fori_loop(0, 2, lambda _, carry: _refine(*carry), (symmetric(sandwich(axes.mT, stack)), axes))
     order = jnp.argsort(-diagonal(turned), axis=1)
     return jnp.take_along_axis(diagonal(turned), order, 1), jnp.take_along_axis(axes, order[:, None, :], 2)
+
+
+def _refine(stack: Stack, axes: Stack) -> tuple[Stack, Stack]:
+    return sweep(stack, axes, lambda half, _: jnp.where(half < 0, 1, -1))
+
+
+def _first_axes(stack: Stack) -> Stack:
+    """The library's eigenvectors, unless columns differ so much in scale that their rounding would swamp one."""
+    variances = diagonal(stack)
+    uneven = ((variances > 0) & (variances < jnp.finfo(stack.dtype).eps * variances.max(1, keepdims=True))).any(1)
+
+    def unfinished(carry: tuple[Array, Stack, Stack]) -> Array:
+        count, turned, _ = carry
+        scale = jnp.sqrt(jnp.abs(diagonal(turned)))
+        large = jnp.abs(with_diagonal(turned, 0 * scale)) > _NEARLY_DIAGONAL * outer(scale, scale, turned)
+        return (count < _MOST_SWEEPS) & (uneven & large.any((1, 2))).any()
+
+    start = jnp.int32(0), stack, with_diagonal(jnp.zeros_like(stack), jnp.ones_like(variances))
+    rotated = lax.while_loop(unfinished, lambda carry: (carry[0] + 1, *_refine(*carry[1:])), start)[2]
+    return jnp.where(uneven[:, None, None], rotated, eigenvectors(stack))

@@ -148,13 +148,15 @@ class VariationalMixture(FiniteLatent):
         structure, offsets, strength = family.structure, prior.mean - means, prior.strength + mass
         first, second = first + prior.strength * offsets, second + prior.strength * outer(offsets, offsets, second)
         shift = 0 * first if "means" in self.fixed else first / strength[:, None]
-        scatter = structure.over_columns(symmetric(second - outer(first, shift, second))) + self._copies * scale
-        rows = structure.over_components(mass)
+        own = structure.over_columns(symmetric(second - outer(first, shift, second)))
+        scatter, rows = own + self._copies * scale, structure.over_components(mass)
         scatter = with_diagonal(
             scatter, diagonal(scatter) + rows[:, None] * (0 if family.reg_covar is None else family.reg_covar)
         )
         df = prior.df + rows / self._copies
-        stack = _sound(scatter / per_row(self._copies * df, scatter), diagonal(scale)[0])
+        stack = floor.apply_floor(
+            scatter / per_row(self._copies * df, scatter), _only_ridge(scale), _collinear(own, scale)
+        )
         df = df[0] if structure.shared else df
         return VariationalParams(self._concentration(mass), strength, means + shift, df, structure.unstack(stack))
 
@@ -181,11 +183,8 @@ class VariationalMixture(FiniteLatent):
         variances = jnp.where(
             variances > jnp.square(jnp.finfo(mean.dtype).eps * mean), variances, floor.CONSTANT_VARIANCE
         )
-        spread = (
-            _sound(with_diagonal(spread[None], variances), variances[0])[0]
-            * weight
-            / jnp.maximum(weight - 1, weight / 2)
-        )
+        spread = with_diagonal(spread[None], variances)
+        spread = floor.apply_floor(spread, _only_ridge(spread))[0] * weight / jnp.maximum(weight - 1, weight / 2)
         prior = self.prior.with_defaults(mean, len(mean), spread)
         return replace(self, prior=prior, _prepared=(self._plain.prepare(sample, found[0]), weight))
 
@@ -338,6 +337,19 @@ def _halves(df: Array, dims: int) -> Array:
     return (df[..., None] - jnp.arange(dims)) / 2
 
 
-def _sound(stack: Stack, total: Array) -> Stack:
-    """With the floor's ridge, where a matrix is too near singular."""
-    return floor.apply_floor(stack, floor.Floor(0 * total, lax.stop_gradient(total), total < 0))
+def _only_ridge(spread: Stack) -> floor.Floor:
+    """The prior keeps variances from zero, so all that is left of the floor is its ridge."""
+    total = lax.stop_gradient(diagonal(spread)[0])
+    return floor.Floor(0 * total, total, total < 0)
+
+
+def _collinear(scatter: Stack, scale: Stack) -> Array | bool:
+    """Whether the rows, and the prior but for its ridge, are flat in some direction.
+
+    All components then get the ridge. Else a small one would lose and regain it as its rows come and go.
+    """
+    if scatter.ndim == 2:
+        return False
+    pooled, scale = lax.stop_gradient((scatter.sum(0, keepdims=True), scale))
+    pooled = with_diagonal(pooled, diagonal(pooled) + jnp.finfo(scale.dtype).eps * diagonal(scale))
+    return floor.needs_ridge(pooled) & floor.has_ridge(scale, _only_ridge(scale))
