@@ -146,7 +146,8 @@ def find_floor(
 
     rounded = jnp.minimum(_GRID_SHARE * squared_steps(grid), _MOST_SHARE * total)
     if structure.isotropic:  # One finely measured column is enough to tell a component's one variance.
-        rounded = jnp.where(spread, rounded, jnp.inf).min() / len(total)
+        finest = jnp.where(spread & jnp.isfinite(grid), rounded, jnp.inf).min()
+        rounded = jnp.nan_to_num(finest, posinf=0) / len(total)
     least = jnp.maximum(structure.over_columns(jnp.maximum(_LEAST_SHARE * total, noise)), rounded)
     return Floor(
         jnp.where(varies, jnp.maximum(least, 16 * limits.tiny), structure.over_columns(for_constant)), total, ~varies

@@ -200,13 +200,13 @@ class Gaussian(ByValue, BuiltIn):
         if "covariances" in self._fixed:
             return GaussianParams(means, params.covariances)
         covariances = self._allowed(params, mass, stack, limits)
-        return GaussianParams(means, floor.apply_floor(covariances, limits) if self._floors_twice else covariances)
+        return GaussianParams(means, self._lift(covariances, limits) if self._floors_twice else covariances)
 
     def _allowed(self, params: GaussianParams, mass: PerComponent, stack: Stack, limits: floor.Floor) -> Array:
         """The components' own covariances, floored and then constrained."""
         live = (self.structure.over_components(mass) > 0) | (self._prior is not None)
         if self.reg_covar is None:
-            stack = floor.apply_floor(floor.clip_correlations(stack, limits) if self._fills_matrices else stack, limits)
+            stack = self._lift(stack, limits)
         else:
             stack = self._regularise(stack, jnp.maximum(diagonal(stack), 0))
         stack = jnp.where(per_row(live, stack), stack, self.stack(params))
@@ -382,6 +382,9 @@ class Gaussian(ByValue, BuiltIn):
 
     def _floor_at(self, params: GaussianParams, weights: Array) -> floor.Floor:
         return self._floor(weights, params.means, diagonal(self.stack(params)))
+
+    def _lift(self, stack: Stack, limits: floor.Floor) -> Stack:
+        return floor.apply_floor(floor.clip_correlations(stack, limits) if self._fills_matrices else stack, limits)
 
     def _regularise(self, stack: Stack, variances: Array) -> Stack:
         return with_diagonal(stack, variances if self.reg_covar is None else variances + self.reg_covar)

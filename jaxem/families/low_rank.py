@@ -35,7 +35,8 @@ _LEAST_NOISE = 8
 _LEAST_DEVIATION = 64
 # A start takes this many steps on its partition, from random loadings and this share of noise. It is small, since
 # a factor that is weaker than the noise shrinks geometrically, and would stall the fit at a saddle.
-_START_STEPS, _START_NOISE = 4, 1e-3
+# Spherical noise is a share of the widest columns, and must not drown the narrow ones.
+_START_STEPS, _START_NOISE = 4, {"diag": 1e-3, "spherical": 1e-6}
 # A noise share is known to a few roundings, so its own step fades out below this many.
 _SHARE_ROUNDINGS = 256
 # A column with a smaller noise share is taken to have none. In a start, it is given the second share.
@@ -149,7 +150,9 @@ class LowRankGaussian(BuiltIn):
             moments = divide_or(stats.gram, mass[:, None, None], jnp.eye(self.n_factors + 1))
             centre = moments[:, :-1, -1:] * ("means" not in self._fixed)
             means += matmul(loadings, centre)[..., 0]
-            loadings = matmul(loadings, factor(moments[:, :-1, :-1] - centre * centre.mT)[0])
+            root = factor(moments[:, :-1, :-1] - centre * centre.mT)[0]
+            # Far from a fit, the factors can be collinear to within rounding. They then keep their scale.
+            loadings = matmul(loadings, jnp.where(root[:, -1:, -1:] > 0, root, jnp.eye(self.n_factors)))
         found = LowRankParams(means, loadings, self._structure.unstack(noise))
         least = self._least(found, mass / mass.sum())
         found = self.hold(self._with_noise(found, jnp.maximum(noise, least)), params)
@@ -205,10 +208,9 @@ class LowRankGaussian(BuiltIn):
         def floored(params: LowRankParams) -> LowRankParams:
             return self._with_noise(params, jnp.maximum(self._noise(params), self._least(params, mass / mass.sum())))
 
-        found = lax.fori_loop(
-            0, _START_STEPS, improve, floored(LowRankParams(means, loadings, _START_NOISE * variances))
-        )
-        few = mass < 2 * (self.n_factors + 2)  # Such a part would begin collapsed.
+        noise = _START_NOISE[self.noise] * variances
+        found = lax.fori_loop(0, _START_STEPS, improve, floored(LowRankParams(means, loadings, noise)))
+        few = (n_components > 1) & (mass < 2 * (self.n_factors + 2))  # Such a part would begin collapsed.
         plain = LowRankParams(means, loadings / 2, variances)
         return floored(jax.tree.map(lambda a, b: jnp.where(per_row(few, a), a, b), plain, found))
 

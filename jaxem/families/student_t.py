@@ -132,7 +132,8 @@ class StudentT(BuiltIn):
         normal, scale = self._normal.chart(params.normal, weights), jnp.sqrt(0.5 * say(weights))
 
         def from_free(free: tuple[Any, Array]) -> StudentTParams:
-            df = jnp.minimum(params.df * jnp.exp(free[1] / scale), jnp.maximum(params.df, _DF_RANGE[1]))
+            limits = jnp.minimum(params.df, _DF_RANGE[0]), jnp.maximum(params.df, _DF_RANGE[1])
+            df = jnp.clip(params.df * jnp.exp(free[1] / scale), *limits)
             means, scales = normal.from_free(free[0])
             return StudentTParams(means, scales, df)
 
