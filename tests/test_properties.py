@@ -43,6 +43,7 @@ MODELS = {
     "prior": (Mixture(Gaussian(), 2, prior=jaxem.Prior()), same),
     "missing": (Mixture(Gaussian(missing=True), 2), with_gaps),
     "student t": (Mixture(jaxem.StudentT(), 2), same),
+    "tied t": (Mixture(jaxem.StudentT("tied"), 2), same),
     "low rank": (Mixture(jaxem.LowRankGaussian(1), 2), same),
     "regression": (Mixture(jaxem.LinearRegression(), 2), lambda x: (x[:, 1:], x[:, 0])),
     "gamma": (Mixture(jaxem.Gamma(), 2), lambda x: np.abs(x) + 1e-20),
@@ -52,6 +53,7 @@ MODELS = {
     "binomial": (Mixture(jaxem.Binomial(4), 2), levels(5)),
     "product": (Mixture(jaxem.Product([jaxem.Bernoulli(), jaxem.Categorical(3)], [[0], [1, 2]]), 2), levels(2)),
     "factors": (jaxem.FactorAnalysis(1), same),
+    "principal components": (jaxem.FactorAnalysis(2, noise="spherical"), same),
     "variational": (jaxem.VariationalMixture(Gaussian(), 3), same),
     "hmm": (jaxem.HMM(Gaussian("diag"), 2), lambda x: list(x.reshape(-1, 5, DIMS))),
 }
@@ -92,6 +94,9 @@ RARE = [
     (246, 1e4, [-12, 0, 12], 0, ROWS, "plain", 2),  # Correlations of a component on one row.
     (13, 0, [0, 0, -5], 1e5, ROWS, "collinear", 2),  # Noise below the rounding of its mean.
     (692, 4, [12, -5, 0], 0, ROWS, "collinear", ROWS),  # A ridge that small components lose and regain.
+    (692, 4, [-12, 0, 0], 0, 5, "plain", ROWS),  # Degrees of freedom at their lower limit.
+    (527, 0, [-5, -12, 0], 0, ROWS, "rounded", 30),  # A weak factor beside a strong one.
+    (834, 0, [0, 0, 0], 0, 2, "constant", ROWS),  # Spherical noise in a constant column.
 ]
 
 

@@ -48,12 +48,15 @@ def as_sequences(data: Any, sample_weight: Any, read: Callable[[Any, Any], Datas
     return steps._replace(data=Sequences(steps.data, first), weights=weights)
 
 
+def _are_like_arrays(sequences: list) -> bool:
+    """Whether all are plain NumPy tables or columns of numbers, with rows, of one type and width."""
+    if not all(type(part) is np.ndarray and part.size and part.ndim in (1, 2) for part in sequences):
+        return False
+    return len({(part.dtype, part.shape[1:]) for part in sequences}) == 1 and sequences[0].dtype.kind in "biuf"
+
+
 def _end_to_end(sequences: list, read: Callable[[Any, Any], Dataset]) -> tuple[Dataset, np.ndarray]:
-    kinds = {
-        type(part) is np.ndarray and part.size and part.ndim in (1, 2) and (part.dtype, part.shape[1:])
-        for part in sequences
-    }
-    if len(kinds) == 1 and all(kinds) and sequences[0].dtype.kind in "biuf":  # Reading thousands, one by one, is slow.
+    if _are_like_arrays(sequences):  # Reading thousands, one by one, is slow.
         with named("In sequence 0"):
             whole = read(np.concatenate(sequences), None)
         return whole._replace(data=whole.data.reshape(whole.n_rows, -1)), np.array(list(map(len, sequences)))

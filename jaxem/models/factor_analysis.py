@@ -17,7 +17,7 @@ from jaxem.engine.model import Chart, Health
 from jaxem.families.fixed import as_names, check_names, held, refuse_own_start
 from jaxem.families.low_rank import LowRankGaussian, LowRankParams
 from jaxem.kernels.xla.layout import ROWS_FIRST
-from jaxem.models.components import averaging_one
+from jaxem.models.components import averaging_one, start_rows
 from jaxem.models.mixture import MixtureStats
 from jaxem.models.scoring import score
 from jaxem.precision import matmul
@@ -84,8 +84,9 @@ class FactorAnalysis:
 
     def init(self, key: Array, data: Any, sample_weight: Array) -> FactorAnalysisParams:
         refuse_own_start(self.fixed)
-        x = ROWS_FIRST.read(jnp.asarray(data), working_dtype())
-        return _single(self._family.start(x, averaging_one(sample_weight), jnp.zeros(len(x), int), 1, key))
+        data, weights = start_rows(self, data, sample_weight)
+        x = ROWS_FIRST.read(data, working_dtype())
+        return _single(self._family.start(x, averaging_one(weights), jnp.zeros(len(x), int), 1, key))
 
     def e_step(self, params: FactorAnalysisParams, data: Any, sample_weight: Array) -> tuple[MixtureStats, Array]:
         return self.sweep(params, as_rows(self, data, sample_weight))

@@ -1,7 +1,9 @@
 import jax
 import numpy as np
+import pytest
 from jax.test_util import check_grads
 
+from jaxem.kernels.jacobi import diagonalise
 from jaxem.kernels.linalg import factor, symmetric
 
 
@@ -21,3 +23,14 @@ def test_side_by_side_batches_do_not_deadlock():
 
 def test_the_derivative_matches_finite_differences(float64):
     check_grads(jax.jit(lambda c: factor(symmetric(c))), (random_covariances(2, 3),), order=2, eps=1e-6)
+
+
+@pytest.mark.parametrize("decades", [0, 4, 14])
+def test_axes_hold_each_column_to_its_own_scale(decades):
+    rng = np.random.default_rng(0)
+    scales = rng.permutation(np.logspace(-decades / 2, decades / 2, 12))
+    rows = rng.normal(size=(3, 40, 12)) + rng.normal(size=(3, 40, 1))
+    plain = rows.mT @ rows / 40
+    spectra, axes = (np.asarray(part, float) for part in diagonalise(np.float32(plain * np.outer(scales, scales))))
+    np.testing.assert_allclose(axes * spectra[:, None] @ axes.mT / np.outer(scales, scales), plain, atol=1e-4)
+    np.testing.assert_allclose(np.log(spectra).sum(1), np.linalg.slogdet(plain)[1], atol=1e-3)
