@@ -94,6 +94,7 @@ RARE = [
     (246, 1e4, [-12, 0, 12], 0, ROWS, "plain", 2),  # Correlations of a component on one row.
     (13, 0, [0, 0, -5], 1e5, ROWS, "collinear", 2),  # Noise below the rounding of its mean.
     (692, 4, [12, -5, 0], 0, ROWS, "collinear", ROWS),  # A ridge that small components lose and regain.
+    (533, 0, [3, 0, 0], 1e5, 2, "collinear", 4),  # Covariances of a column that varies by rounding alone.
     (692, 4, [-12, 0, 0], 0, 5, "plain", ROWS),  # Degrees of freedom at their lower limit.
     (527, 0, [-5, -12, 0], 0, ROWS, "rounded", 30),  # A weak factor beside a strong one.
     (834, 0, [0, 0, 0], 0, 2, "constant", ROWS),  # Spherical noise in a constant column.
