@@ -25,6 +25,7 @@ from jaxem.families.evaluator import ByComponent, Evaluated, Evaluator
 from jaxem.families.family import PerComponent, Table
 from jaxem.families.mass import EMPTY_ROWS, say
 from jaxem.families.priors import NormalInverseWishart
+from jaxem.families.rounding import rounded_means
 from jaxem.kernels import gaussian as kernel
 from jaxem.kernels import incomplete
 from jaxem.kernels.forms import Centred
@@ -402,7 +403,7 @@ class Gaussian(ByValue, BuiltIn):
         scatter, count = symmetric(second - outer(first, shift, second)), structure.over_components(mass)
         means = params.means + shift
         if self._fills_matrices:
-            means, error = _rounded_means(params.means, shift, self.stack(params))
+            means, error = rounded_means(params.means, shift, self.stack(params))
             scatter += outer(mass[:, None] * error, error, scatter)
         if prior is not None:  # Those rows count as one for each mean, whatever their strength.
             scatter = scatter + extra_scatter
@@ -411,17 +412,3 @@ class Gaussian(ByValue, BuiltIn):
         # Where eigenvalues are pooled by rank, a floor for the rounding of a wide one would widen all the narrow ones.
         before = floor.Before(params.means, diagonal(self.stack(params)) * (structure.code[1:] != "EV"))
         return means, structure.over_columns(stack), self._floor(shares, means, diagonal(stack), before)
-
-
-def _rounded_means(means: Array, shift: Array, stack: Stack) -> tuple[Array, Array]:
-    """The shifted means, unless rounding makes them worse than the old ones; and how far they lie from the exact ones.
-
-    Gaps are filled from the rounded means. If a step may lose by rounding, the error can feed on itself without end.
-    """
-    moved, whiten = means + shift, factor(jax.lax.stop_gradient(stack))[1]
-    errors = moved - means - shift, -shift
-    new, old = (jnp.square(times(whiten, error)).sum(1, keepdims=True) for error in errors)
-    back, error = jax.lax.stop_gradient(
-        (jnp.where(new > old, means - moved, 0), jnp.where(new > old, -shift, errors[0]))
-    )
-    return moved + back, error

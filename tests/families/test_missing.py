@@ -110,3 +110,15 @@ def test_denoising_allows_for_gaps_and_a_conditional_refuses_them(covariance):
     np.testing.assert_allclose(model.denoise(params, y[None], noise)[0], np.average(signals, 0, odds), atol=1e-5)
     with pytest.raises(ValueError, match="values must be finite"):
         model.conditional(params, [0, 1], y[:2])
+
+
+def test_a_coarse_column_does_not_bias_the_gaps_of_others():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, 2))[:, [0, 0, 1, 1]] + np.array([0.1, 0.1, 0.2, 0.2]) * rng.normal(size=(2000, 4))
+    x[x[:, 2] > -0.8, 3] = np.nan
+    x[rng.random(2000) < 0.3, 1] = np.nan
+    seen = ~np.isnan(x[:, 3])
+    expected = np.polyval(np.polyfit(x[seen, 2], x[seen, 3], 1), x[:, 2].mean())
+    result = jaxem.fit(jaxem.Mixture(jaxem.Gaussian(missing=True), 1), x + np.array([1e6, 0, 0, 0]), key=KEY)
+    assert result.converged
+    assert result.params.components.means[0, 3] == pytest.approx(expected, abs=0.02)
