@@ -129,7 +129,7 @@ def check_awkward_data(name, seed, gap, powers, offset, distinct, column, used):
 
 @each("full", "tied", "missing", "student t", "low rank", "regression", "factors", "variational", "hmm")
 def test_units_and_the_order_of_the_rows_change_nothing(name):
-    for seed in range(N_CASES // 2):
+    for seed in range(N_CASES):
         draws = random.Random(seed)
         check_units_and_order(name, seed, draw_powers(draws), draws.choice([0, 30, -100]))
 
