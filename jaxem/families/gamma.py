@@ -1,7 +1,7 @@
 """Positive amounts: each column is gamma distributed, independently of the others."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -55,15 +55,18 @@ class GammaStats(NamedTuple):
 class Gamma(TwoForms):
     """Numbers above zero. Its prior is a `GammaPrior` on the rates, which is conjugate given the shapes."""
 
+    # The products measure ln x from this whole number. In a unit far from the data's, its sums would lose digits.
+    _origin: Array | None = field(default=None, repr=False, kw_only=True)
+
     params_type: ClassVar[Any] = GammaParams
     prior_type: ClassVar[Any] = GammaPrior
 
     def feature_parts(self, x: Table) -> list[Array]:
-        return [x, entrywise(jnp.log, x)]
+        return [x, self._from_origin(entrywise(jnp.log, x))]
 
     def natural(self, params: GammaParams) -> tuple[Array, Array]:
         shapes, rates = params
-        log_normaliser = shapes * (jnp.log(params.means) - 1) - _log_peak(shapes)
+        log_normaliser = shapes * (self._from_origin(jnp.log(params.means)) - 1) - _log_peak(shapes)
         return jnp.concatenate([-rates, shapes], axis=1), log_normaliser.sum(1)
 
     def log_base(self, x: Table) -> Array:
@@ -87,10 +90,14 @@ class Gamma(TwoForms):
 
         return Evaluator(evaluate, 3 * means.nbytes)
 
+    def sweep(self, params: GammaParams, log_weights: PerComponent, rows: Rows) -> tuple[PerComponent, Any, Array]:
+        origin = jnp.round(rows.pool(jnp.log(jax.lax.stop_gradient(params.means)).mean(0)))
+        return TwoForms.sweep(replace(self, _origin=origin), params, log_weights, rows)
+
     def from_sums(self, params: GammaParams, mass: PerComponent, sums: Sums) -> GammaStats:
         (total, logs), mass = jnp.split(sums, 2, axis=1), mass[:, None]
         ratio = total / params.means
-        return GammaStats(ratio, ratio - mass, ratio - mass - logs + mass * jnp.log(params.means))
+        return GammaStats(ratio, ratio - mass, ratio - mass - logs + mass * self._from_origin(jnp.log(params.means)))
 
     def from_moments(self, means: Sums) -> GammaParams:
         mean, mean_log = jnp.split(means, 2, axis=1)
@@ -191,6 +198,9 @@ class Gamma(TwoForms):
         check_finite(dataset)
         tiny = jnp.finfo(jnp.result_type(float)).tiny
         refuse(dataset, lambda x: x.astype(float) < tiny, f", but Gamma takes numbers above zero, from {tiny:.1e} on.")
+
+    def _from_origin(self, logs: Array) -> Array:
+        return logs if self._origin is None else logs - self._origin
 
 
 def _log_peak(shapes: Array) -> Array:

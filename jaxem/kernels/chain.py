@@ -5,13 +5,16 @@ forget it soon, and all do at the start of a sequence. So each block first guess
 steps, and the guess is checked against what the neighbour then sends. If guesses keep failing, each block's whole
 map from message in to message out is computed, and a scan joins those maps.
 
+On an accelerator a step takes as long for one block as for thousands. With few states the blocks are then very short,
+nothing is guessed, and all maps are joined at once.
+
 Forward messages are logarithms, so no state is lost to underflow. Backward ones are the posteriors themselves.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +22,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxem.precision import matmul
-from jaxem.trees import any_in_batch, compensated_add, first_largest, one_hot, take, zeros_like
+from jaxem.trees import any_in_batch, ceil_div, compensated_add, first_largest, one_hot, take, zeros_like
 
+T = TypeVar("T")
 Messages = Float[Array, "states blocks"]
 
 # A block is long enough for its guess to be cheap. A CPU needs only enough blocks to hide the cost of a step.
 _SHORTEST_BLOCK, _GUESS_STEPS, _CPU_BLOCKS = 256, 48, 496
 # Fewer blocks than this would not repay their compilation.
 _FEWEST_BLOCKS = 16
+# On an accelerator, the most steps × states³ for short blocks, and their length: so many steps, or so many per state.
+_MOST_MAP_WORK, _SHORT_BLOCK, _STEPS_PER_STATE = 1 << 33, 8, 2
 # Stands for the logarithm of zero, with room to add a few. A transition above its inverse keeps products accurate.
 _HUGE = 1e30
 
@@ -34,16 +40,17 @@ _HUGE = 1e30
 class Recursion(NamedTuple):
     """`step(message, inputs)` gives the next message, its log scale, what to keep, and what to add up.
 
-    `join(message, outs, scales)` applies a block's map, which is given as its results from each row of `basis`.
+    `join(message, outs, scales)` applies a block's map, which is given as its results from each row of `basis`. It
+    gives a message and its log scale too.
     """
 
     step: Callable[[Messages, Any], tuple[Messages, Array, Any, Any]]
     basis: Float[Array, "states states"]
-    join: Callable[[Array, Array, Array], Array]
+    join: Callable[[Array, Array, Array], tuple[Array, Array]]
     reverse: bool
 
 
-def _run(recursion: Recursion, inputs: Any, guess: Messages) -> tuple[Any, Any]:
+def _run(recursion: Recursion, inputs: Any, guess: Messages, short: bool) -> tuple[Any, Any]:
     """What each step keeps, and the sums. The leaves of `inputs` have the steps first and the blocks last."""
     step, reverse = jax.jit(recursion.step), recursion.reverse
     length, (states, n_blocks) = len(jax.tree.leaves(inputs)[0]), guess.shape
@@ -53,8 +60,9 @@ def _run(recursion: Recursion, inputs: Any, guess: Messages) -> tuple[Any, Any]:
         message, _, kept, term = step(carry[0], here)
         return (message, compensated_add(carry[1], term)), kept
 
-    if n_blocks == 1:
-        (_, (sums, _)), kept = lax.scan(advance, (guess, (zero, zero)), inputs, reverse=reverse)
+    if n_blocks == 1 or short:
+        incoming = guess if n_blocks == 1 else _joined_at_once(recursion, inputs, guess)
+        (_, (sums, _)), kept = lax.scan(advance, (incoming, (zero, zero)), inputs, reverse=reverse)
         return kept, sums
 
     def visit(count: Array, carry: tuple) -> tuple:
@@ -79,17 +87,66 @@ def _run(recursion: Recursion, inputs: Any, guess: Messages) -> tuple[Any, Any]:
     return kept, sums
 
 
-def _joined(recursion: Recursion, inputs: Any, guess: Messages) -> Messages:
-    """The exact message into each block, at K times the cost of a pass."""
-    step, basis, join, reverse = recursion
+def _maps(recursion: Recursion, inputs: Any, guess: Messages) -> tuple[Array, Array]:
+    """Each block's messages out and their log scales, from each row of the basis, at K times the cost of a pass."""
+    step, basis, _, reverse = recursion
 
     def advance(carry: tuple[Array, Array], here: Any) -> tuple[tuple[Array, Array], None]:
         messages, scales = jax.vmap(lambda message: step(message, here)[:2])(carry[0])
         return (messages, _at_most_zero(carry[1] + scales)[0]), None
 
     start = jnp.broadcast_to(basis[..., None], (len(basis), *guess.shape)), jnp.zeros_like(guess)
-    maps = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), lax.scan(advance, start, inputs, reverse=reverse)[0])
-    return lax.scan(lambda message, own: (join(message, *own), message), guess[:, 0], maps, reverse=reverse)[1].T
+    return lax.scan(advance, start, inputs, reverse=reverse)[0]
+
+
+def _joined(recursion: Recursion, inputs: Any, guess: Messages) -> Messages:
+    """The exact message into each block."""
+    *_, join, reverse = recursion
+    maps = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), _maps(recursion, inputs, guess))
+    return lax.scan(lambda message, own: (join(message, *own)[0], message), guess[:, 0], maps, reverse=reverse)[1].T
+
+
+def _joined_at_once(recursion: Recursion, inputs: Any, guess: Messages) -> Messages:
+    """`_joined`, in a logarithmic number of steps."""
+
+    def compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+        outs, scales = jax.vmap(lambda message: recursion.join(message, *later))(earlier[0])
+        return outs, _at_most_zero(earlier[1] + scales)[0]
+
+    way = -1 if recursion.reverse else 1
+    return jnp.roll(_doubled(jax.vmap(compose, -1, -1), _maps(recursion, inputs, guess), way)[0][0], way, axis=1)
+
+
+def _doubled(compose: Callable[[T, T], T], maps: T, way: int = 1) -> T:
+    """Each map along the last axis, composed with all before it. The first must ignore its input.
+
+    `lax.associative_scan` would compile every level separately.
+    """
+
+    def double(level: Array, maps: T) -> T:
+        return compose(jax.tree.map(lambda a: jnp.roll(a, way * (1 << level), axis=-1), maps), maps)
+
+    return lax.fori_loop(0, (jax.tree.leaves(maps)[0].shape[-1] - 1).bit_length(), double, maps)
+
+
+def _takes_short_blocks(steps: int, states: int) -> bool:
+    return jax.default_backend() != "cpu" and steps * states**3 <= _MOST_MAP_WORK
+
+
+def walk(rows: Float[Array, "1+states states"], key: Array, first: Bool[Array, " steps"]) -> Array:
+    """Draws a path. `rows` holds the initial distribution, and then the transitions."""
+    ends, states = jnp.cumsum(rows, axis=1), jnp.arange(rows.shape[1])
+    draws = jax.random.uniform(key, first.shape, ends.dtype), first
+
+    def step(previous: Array, here: tuple[Array, Array]) -> tuple[Array, Array]:
+        own = ends[jnp.where(here[1], 0, previous + 1)]
+        state = (own <= here[0] * own[-1]).sum(dtype=previous.dtype)
+        return state, state
+
+    if len(first) and _takes_short_blocks(len(first), len(states)):
+        maps = jax.vmap(jax.vmap(step, (None, 0)), (0, None))(states, draws)[0]
+        return _doubled(lambda earlier, later: jnp.take_along_axis(later, earlier, axis=0), maps)[0]
+    return lax.scan(step, states[0], draws)[1]
 
 
 def _at_most_zero(logs: Array) -> tuple[Array, Array]:
@@ -119,6 +176,9 @@ class Chain:
         self._steps, states = log_emissions.shape
         most = max(_CPU_BLOCKS, states) if jax.default_backend() == "cpu" else 4 * math.isqrt(self._steps)
         count = min(self._steps // _SHORTEST_BLOCK, most) // _FEWEST_BLOCKS * _FEWEST_BLOCKS
+        self._short = _takes_short_blocks(self._steps, states)
+        if self._short:
+            count = ceil_div(self._steps, max(_SHORT_BLOCK, _STEPS_PER_STATE * states))
         self._blocks = 1 if sequential else max(count, 1)
         self._transition, self._log_transition, self._log_initial = transition, _log(transition), _log(initial)
         self._emissions, self._first = self._blocked(log_emissions), self._blocked(first, True)
@@ -153,7 +213,7 @@ class Chain:
 
     def _either(self, function: Callable[[bool], Any]) -> Any:
         """`function(dense)`. With no tiny transition, a state that underflows cannot matter, and products will do."""
-        if self._blocks == 1 and self._steps * self._transition.size < 1 << 18:
+        if (self._blocks == 1 or self._short) and self._steps * self._transition.size < 1 << 18:
             return function(False)
         sparse = any_in_batch(self._transition.min() < 1 / _HUGE)
         return lax.cond(sparse, partial(function, False), partial(function, True))
@@ -171,19 +231,24 @@ class Chain:
             message = jnp.maximum(joint - scale, -_HUGE)
             return message, scale, (message, scale + top), None
 
-        def join(message: Array, outs: Array, scales: Array) -> Array:
-            joint = total(_at_most_zero(message + scales)[0][:, None] + outs, axis=0)
-            return jnp.maximum(joint - total(joint, axis=0), -_HUGE)
+        def join(message: Array, outs: Array, scales: Array) -> tuple[Array, Array]:
+            shares, top = _at_most_zero(message + scales)
+            joint = total(shares[:, None] + outs, axis=0)
+            scale = total(joint, axis=0)
+            return jnp.maximum(joint - scale, -_HUGE), scale + top
 
         states = len(self._transition)
         recursion = Recursion(step, _log(jnp.eye(states, dtype=self._transition.dtype)), join, reverse=False)
         guess = jnp.full_like(self._emissions[0], -math.log(states))
-        return _run(recursion, (self._emissions, self._first), guess)[0]
+        return _run(recursion, (self._emissions, self._first), guess, self._short)[0]
 
     def _backward(self, step: Callable[..., Any], forward: Array, weights: Array | None) -> tuple[Array, Any]:
+        def join(later: Array, outs: Array, _: Array) -> tuple[Array, Array]:
+            return (later[:, None] * outs).sum(0), jnp.zeros((), later.dtype)
+
         basis = jnp.eye(len(self._transition), dtype=forward.dtype)
-        recursion = Recursion(step, basis, lambda later, outs, _: matmul(later, outs), reverse=True)
-        return _run(recursion, (forward, self._last, weights), jnp.full_like(forward[0], 1 / len(basis)))
+        guess = jnp.full_like(forward[0], 1 / len(basis))
+        return _run(Recursion(step, basis, join, reverse=True), (forward, self._last, weights), guess, self._short)
 
     def _smooth_step(self, dense: bool, later: Messages, here: tuple[Messages, Array, Array]) -> tuple:
         """γ_t(i) = Σ_j p(z_t = i | z_t+1 = j, x_≤t) γ_t+1(j)."""

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxem.compilation import Program
@@ -22,7 +21,7 @@ from jaxem.engine.model import Chart, Params, Stats, freeze, thaw
 from jaxem.families.family import Family
 from jaxem.families.mass import at_an_end, root_chart, say
 from jaxem.families.priors import Dirichlet, Prior
-from jaxem.kernels.chain import Chain
+from jaxem.kernels.chain import Chain, walk
 from jaxem.kernels.xla.layout import ROWS_FIRST
 from jaxem.models.components import Components, FamilyChart, as_probabilities, averaging_one, start_rows, without_traces
 from jaxem.models.scoring import Scorer, score, score_blocks, score_dataset, write
@@ -238,7 +237,7 @@ class HMM(Components):
 
     def simulate(self, params: HMMParams, key: Array, data: Sequences) -> Sequences:
         (state_key, row_key), x = jax.random.split(key), ROWS_FIRST.read(data.data, working_dtype())
-        states = _walk(params, state_key, data.first)
+        states = walk(_chain(params), state_key, data.first)
         return Sequences(self._family.simulate(params.components, row_key, states, x), data.first)
 
     def _by_step(self, scorer: Scorer, params: HMMParams, data: Any, out: Any) -> Any:
@@ -288,21 +287,10 @@ def _log_probs(model: HMM, params: HMMParams, rows: Rows) -> tuple[Array, Array]
     return infinite_if_impossible(log_probs), jnp.isfinite(log_probs)
 
 
-def _walk(params: HMMParams, key: Array, first: Array) -> Array:
-    ends = jnp.cumsum(_chain(params), axis=1)
-
-    def step(previous: Array, here: tuple[Array, Array]) -> tuple[Array, Array]:
-        own = ends[jnp.where(here[1], 0, previous + 1)]
-        state = (own <= here[0] * own[-1]).sum(dtype=previous.dtype)
-        return state, state
-
-    return lax.scan(step, jnp.zeros((), int), (jax.random.uniform(key, first.shape, ends.dtype), first))[1]
-
-
 @partial(Program, static_argnums=3)
 def _sample(frozen: Any, params: HMMParams, key: Array, n: int) -> tuple[Any, Array]:
     state_key, row_key = jax.random.split(key)
-    states = _walk(params, state_key, jnp.arange(n) == 0)
+    states = walk(_chain(params), state_key, jnp.arange(n) == 0)
     return thaw(frozen).family.sample(params.components, row_key, states), states
 
 

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import jaxem
+from jaxem.kernels.chain import walk
 from jaxem.kernels.xla.layout import sum_rows
-from tests.support import assert_close, blobs, mixture, sklearn_steps, start_near
+from tests.models.test_hmm import CHAINS, compare_with_hmmlearn
+from tests.support import KEY, assert_close, blobs, mixture, sklearn_steps, start_near
 
 
 @pytest.fixture(autouse=True)
@@ -29,3 +31,16 @@ def test_a_step_over_long_chunks_is_scikit_learns(covariance, spread):
     start = start_near(centres, covariance)
     found = jaxem.em_step(mixture(covariance, 5), start, X, chunk_size=32_768, implementation="xla")[0]
     assert_close(found, sklearn_steps(start, X, covariance, 1), 2e-5)
+
+
+def test_short_blocks_of_a_chain_give_hmmlearns_answers():
+    for name in ("dense", "one way", "cycle"):
+        compare_with_hmmlearn(name, [2999, 1, 3, 211])
+
+
+@pytest.mark.parametrize("steps", [1, 1025])
+def test_a_walk_is_the_one_that_the_cpu_takes(steps, monkeypatch):
+    rows, first = np.vstack([np.full(6, 1 / 6), CHAINS["ring"]]), np.arange(steps) % 700 == 0
+    found = walk(rows, KEY, first)
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    np.testing.assert_array_equal(found, walk(rows, KEY, first))

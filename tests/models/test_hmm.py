@@ -46,6 +46,10 @@ def sequences(params, lengths):
     ],
 )
 def test_a_step_and_the_scores_are_hmmlearns(name, lengths):
+    compare_with_hmmlearn(name, lengths)
+
+
+def compare_with_hmmlearn(name, lengths):
     model, params = chain(CHAINS[name], gap=0.1 if name == "cycle" else 1.5)
     data, other = sequences(params, lengths), peer(params)
     flat = np.concatenate(data).astype(float)
