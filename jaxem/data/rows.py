@@ -1,7 +1,7 @@
 """One device's rows, visited a chunk at a time so that working memory does not grow with their number."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -66,6 +66,7 @@ class Rows:
         lanes: The mesh axes over which these rows are repeated, so that restarts can be spread.
         picked: The columns of a table that `sum` and `fold` see, if not all.
         threaded: Whether the other cores of the CPU have rows of their own to work on.
+        relative: Whether scores may leave out a term that all components share.
     """
 
     data: Any
@@ -79,6 +80,7 @@ class Rows:
     lanes: tuple[str, ...] = ()
     picked: tuple[int, ...] | None = None
     threaded: bool = False
+    relative: bool = False
 
     def __len__(self) -> int:
         return jax.tree.leaves(self.data)[0].shape[0]
@@ -103,7 +105,7 @@ class Rows:
             key: If given, `function` gets a third argument: a key of its own for each chunk of each device.
         """
         n_chunks, size = self.plan(row_bytes, shared_bytes)
-        chunk = self.reader(size)
+        chunk, cost = self.reader(size), row_bytes + shared_bytes
 
         def term(index: Array, cut: Any) -> T:
             if key is None:
@@ -119,6 +121,11 @@ class Rows:
                 return compensated_add(carry, term(*place)), None
 
             zero = zeros_like(jax.eval_shape(term, *take(chunks, 0)))
+            # To add up sums that are larger than a chunk, as with many levels, would take longer than to find them.
+            if self.chunk_size is None and size < _CPU_ROWS[1] and size_in_bytes(zero) > size * cost:
+                return replace(self, chunk_size=min(4 * size_in_bytes(zero) // cost, _CPU_ROWS[1])).sum(
+                    function, row_bytes, shared_bytes, key
+                )
             (total, _), _ = lax.scan(jax.checkpoint(add, prevent_cse=False), (zero, zero), chunks)
         if self.weights is None:
             return total

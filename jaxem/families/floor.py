@@ -28,6 +28,7 @@ from jaxem.kernels.linalg import (
     symmetric,
     with_diagonal,
 )
+from jaxem.kernels.xla.layout import sort_columns
 from jaxem.trees import ceil_div, working_dtype
 
 # The square of float32's resolution. Any more would widen narrow clusters that lie far apart.
@@ -58,6 +59,17 @@ _FEW_STEPS = 16
 def singular_below(dtype: jnp.dtype) -> float:
     """The eigenvalue of a correlation matrix below which rounding has left few of its digits."""
     return 1e-5 if dtype == jnp.float32 else 1e-10
+
+
+def smallest_variance(dtype: jnp.dtype) -> float:
+    """Its inverse, and a few times that, are still finite."""
+    return 16 * float(jnp.finfo(dtype).tiny)
+
+
+def unless_constant(means: Array, variances: Array) -> tuple[Bool[Array, " dims"], Array]:
+    """Whether each column varies by more than its rounding, and its variance or else `CONSTANT_VARIANCE`."""
+    varies = variances > jnp.square(jnp.finfo(means.dtype).eps * means)
+    return varies, jnp.where(varies, variances, CONSTANT_VARIANCE)
 
 
 def grain(means: Array) -> Array:
@@ -95,7 +107,7 @@ def measure_grid(sample: Rows, rows: Rows) -> Least:
     def smallest(gaps: Array) -> Array:
         return jnp.where(gaps > 0, gaps, jnp.inf).min(0, initial=jnp.inf)
 
-    ordered = jnp.sort(table(sample.data[:: ceil_div(len(sample), _GRID_ROWS)]), axis=0, stable=False)
+    ordered = sort_columns(table(sample.data[:: ceil_div(len(sample), _GRID_ROWS)]))
     gaps, weights = jnp.diff(ordered, axis=0), jnp.asarray(sample.weights)[:, None]
     observed = jnp.where((weights > 0) & ~jnp.isnan(table(sample.data)), jnp.maximum(weights, 1), 0).sum(0)
     n_gaps = (gaps > 0).sum(0)
@@ -150,7 +162,9 @@ def find_floor(
         rounded = jnp.nan_to_num(finest, posinf=0) / len(total)
     least = jnp.maximum(structure.over_columns(jnp.maximum(_LEAST_SHARE * total, noise)), rounded)
     return Floor(
-        jnp.where(varies, jnp.maximum(least, 16 * limits.tiny), structure.over_columns(for_constant)), total, ~varies
+        jnp.where(varies, jnp.maximum(least, smallest_variance(means.dtype)), structure.over_columns(for_constant)),
+        total,
+        ~varies,
     )
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxem.families.floor import smallest_variance
 from jaxem.kernels import jacobi
 from jaxem.kernels.linalg import Stack, diagonal, factor, sandwich, symmetric, with_diagonal
 from jaxem.precision import matmul
@@ -69,7 +70,7 @@ def _positive(spectra: Spectra, stack: Stack) -> Spectra:
     """The floor leaves no variance this small in any direction. Only rounding can."""
     least = jnp.where(diagonal(stack) > 0, diagonal(stack), diagonal(stack).max() + 1).min(1, keepdims=True)
     limits = jnp.finfo(stack.dtype)
-    return jnp.maximum(spectra, jnp.maximum(limits.eps * least, 16 * limits.tiny))
+    return jnp.maximum(spectra, jnp.maximum(limits.eps * least, smallest_variance(limits.dtype)))
 
 
 def _pooled(stack: Stack, shares: Array) -> Stack:

@@ -14,7 +14,7 @@ from jaxem.data.convert import as_floats
 from jaxem.data.rows import Rows
 from jaxem.families.columns import BulkSums
 from jaxem.families.covariance import STRUCTURES, Structure
-from jaxem.families.floor import CONSTANT_VARIANCE
+from jaxem.families.floor import unless_constant
 from jaxem.kernels.linalg import Stack, diagonal, factor, product, times
 from jaxem.trees import ByValue, divide_or, is_traced, working_dtype
 
@@ -125,10 +125,7 @@ class NormalInverseWishart(ByValue):
         """The prior with its weak defaults from the survey of all rows."""
         dims = sample.data.size // len(sample)
         mean, variances = (jnp.zeros(dims),) * 2 if found is None else found.moments(sample)
-        varies = variances > jnp.square(jnp.finfo(mean.dtype).eps * mean)
-        return self.with_defaults(
-            mean, dims + 2, jnp.where(varies, variances, CONSTANT_VARIANCE) / n_components ** (2 / dims)
-        )
+        return self.with_defaults(mean, dims + 2, unless_constant(mean, variances)[1] / n_components ** (2 / dims))
 
     def with_defaults(self, mean: Any, df: int, scale: Any) -> "NormalInverseWishart":
         """With these in place of None. The mean becomes (D,), and the scale (D,) or (D, D)."""

@@ -266,7 +266,7 @@ class LinearRegression(BuiltIn):
     def _least(self, params: LinearRegressionParams) -> Array:
         """The floor, or the rounding of an intercept if that is more."""
         limits = jnp.finfo(params.variances.dtype)
-        least = 16 * limits.tiny if self._columns is None else self._columns.least
+        least = floor.smallest_variance(limits.dtype) if self._columns is None else self._columns.least
         return jnp.maximum(least, jnp.square(2 * limits.eps * jax.lax.stop_gradient(params.intercepts)))
 
 

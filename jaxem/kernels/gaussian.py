@@ -79,7 +79,8 @@ def scores(gaussians: Gaussians, rows: Rows, reduce: Callable[[Float[Array, "com
 
         def score(chunk: Array) -> T:
             z = expansion.frame.enter(chunk, polynomial.layout)
-            return reduce(polynomial.logits(polynomial.features(z)) + expansion.shared_term(z, polynomial.layout))
+            shared = 0 if rows.relative else expansion.shared_term(z, polynomial.layout)
+            return reduce(polynomial.logits(polynomial.features(z)) + shared)
 
         return rows.map(score, sum(polynomial.row_bytes()))
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
@@ -41,13 +42,14 @@ class FiniteLatent(ABC):
         return score(_LOG_PROB, self, params, data, out)
 
 
-def from_logits(reduce: Callable[[Logits], Array]) -> Scorer:
+def from_logits(reduce: Callable[[Logits], Array], relative: bool = False) -> Scorer:
     def scorer(model: FiniteLatent, params: Params, rows: Rows) -> tuple[Array, Array]:
+        rows = replace(rows, relative=relative)
         return model.scores(params, rows, lambda logits: (reduce(logits), jnp.isfinite(logits.max(0))))
 
     return scorer
 
 
-_POSTERIOR = from_logits(lambda logits: jax.nn.softmax(logits, axis=0).T)
-_LABEL = from_logits(lambda logits: jnp.where(jnp.isfinite(logits.max(0)), first_largest(logits), -1))
+_POSTERIOR = from_logits(lambda logits: jax.nn.softmax(logits, axis=0).T, relative=True)
+_LABEL = from_logits(lambda logits: jnp.where(jnp.isfinite(logits.max(0)), first_largest(logits), -1), relative=True)
 _LOG_PROB = from_logits(lambda logits: infinite_if_impossible(jax.nn.logsumexp(logits, axis=0)))

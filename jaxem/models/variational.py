@@ -179,11 +179,8 @@ class VariationalMixture(FiniteLatent):
 
     def prepare(self, sample: Rows, found: Any) -> "VariationalMixture":
         (mean, spread), weight = found[1].moments(bare(sample)), found[1].weight.max()
-        variances = diagonal(spread := spread[None])
-        varies = variances > jnp.square(jnp.finfo(mean.dtype).eps * mean)
-        spread = with_diagonal(
-            spread * outer(varies, varies, spread), jnp.where(varies, variances, floor.CONSTANT_VARIANCE)
-        )
+        varies, variances = floor.unless_constant(mean, diagonal(spread := spread[None]))
+        spread = with_diagonal(spread * outer(varies, varies, spread), variances)
         spread = floor.apply_floor(spread, _only_ridge(spread))[0] * weight / jnp.maximum(weight - 1, weight / 2)
         prior = self.prior.with_defaults(mean, len(mean), spread)
         return replace(self, prior=prior, _prepared=(self._plain.prepare(sample, found[0]), weight))

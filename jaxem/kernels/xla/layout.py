@@ -104,6 +104,17 @@ def entrywise(function: Callable[[Array], Array], table: Array) -> Array:
     return materialise(function(materialise(table.ravel()))).reshape(table.shape)
 
 
+def sort_columns(table: Array) -> Array:
+    """`jnp.sort` along the first axis. The CPU sorts integers three times as fast, so it sorts the floats' bits."""
+    integer = jnp.dtype(f"int{8 * table.itemsize}")
+
+    def flip_negatives(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(integer).max, bits)
+
+    keys = flip_negatives(jnp.where(jnp.isnan(table), jnp.nan, table).view(integer))
+    return flip_negatives(jnp.sort(keys, axis=0, stable=False)).view(table.dtype)
+
+
 def softmax(logits: Logits, weights: Float[Array, " rows"]) -> tuple[Logits, Float[Array, ""]]:
     """The responsibilities times the row weights, and the weighted log-likelihood."""
     top = materialise(lax.stop_gradient(logits).max(0))
