@@ -3,12 +3,23 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jaxem.data.rows import Rows
-from jaxem.engine.model import Params, chart_of, is_generalised, thaw
+from jaxem.engine.model import Model, Params, chart_of, is_generalised, thaw
 from jaxem.engine.passes import local_sums
-from jaxem.trees import Static
+from jaxem.precision import exact_products
+from jaxem.trees import Static, typed_like
+
+# A change in the statistics so large that no estimate's response to it is lost in rounding.
+_SHOVE = 1e18
+
+
+def may_carry(model: Model, params: Params) -> bool:
+    """The built-in models name what they hold, and a generalised M step moves everything."""
+    return not (is_generalised(model) or (hasattr(model, "hold") and chart_of(model, params).calibrated))
 
 
 def find_carried(frozen: Any, sample: tuple[Any, Array], params: Params) -> Params:
@@ -19,7 +30,7 @@ def find_carried(frozen: Any, sample: tuple[Any, Array], params: Params) -> Para
 
     def flags(frozen: Any, sample: tuple[Any, Array], params: Params) -> Static:
         model = thaw(frozen)
-        if is_generalised(model) or (hasattr(model, "hold") and chart_of(model, params).calibrated):
+        if not may_carry(model, params):
             return Static((False,) * len(jax.tree.leaves(params)))
         stats = local_sums(model, params, Rows(*sample))[0]
         with jax.disable_jit():  # A jitted step would return copies.
@@ -27,3 +38,19 @@ def find_carried(frozen: Any, sample: tuple[Any, Array], params: Params) -> Para
         return Static(tuple(new is old for new, old in zip(*map(jax.tree.leaves, (stepped, params)), strict=True)))
 
     return jax.tree.unflatten(jax.tree.structure(params), jax.eval_shape(flags, frozen, sample, params).value)
+
+
+def carried_entries(frozen: Any, sample: tuple[Any, Array], params: Params, start: Params) -> Params:
+    """For each number, whether it is still that of the start, and the M step hands it on whatever the statistics."""
+    frozen, sample, params = jax.lax.stop_gradient((frozen, sample, params))
+    stats = local_sums(thaw(frozen), params, Rows(*sample))[0]
+    (old, as_params), (sums, as_stats) = map(ravel_pytree, (params, stats))
+
+    def step(old: Array, sums: Array) -> Array:
+        return ravel_pytree(typed_like(params, thaw(frozen).m_step(as_params(old), as_stats(sums))))[0]
+
+    shove = _SHOVE * jax.random.normal(jax.random.key(0), sums.shape, sums.dtype)
+    with exact_products():
+        slopes = jax.jvp(step, (old, sums), (jnp.ones_like(old), shove))[1]
+    flags = as_params(((slopes == 1) & (old == ravel_pytree(start)[0])).astype(old.dtype))
+    return jax.tree.map(lambda flag: flag.astype(bool), flags)

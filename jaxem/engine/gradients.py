@@ -18,7 +18,7 @@ from jax.scipy.sparse.linalg import gmres
 from jaxtyping import Array
 
 from jaxem.data.rows import Rows
-from jaxem.engine.carried import find_carried
+from jaxem.engine.carried import carried_entries, find_carried, may_carry
 from jaxem.engine.generalised import natural_chart, slope_in
 from jaxem.engine.model import Chart, Model, Params, chart_of, is_generalised, is_stochastic, thaw
 from jaxem.engine.passes import local_sums, log_likelihood, log_prior, maximise
@@ -101,8 +101,12 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
         to_free, _, calibrated = chart_of(model, result.params)
         zero, unravel = ravel_pytree(to_free(result.params))
     zero, units, size = jnp.zeros_like(zero), jnp.ones_like(zero), jnp.ones_like(zero)
-    frozen, _, sample, *_ = set_up(*inputs[:-1])
-    carried = find_carried(frozen, sample, result.params)
+    frozen, _, sample, *_ = setup = set_up(*inputs[:-1])
+    carried = None
+    if inputs.starts is not None and may_carry(model, result.params):
+        carried = carried_entries(frozen, sample, result.params, typed_like(result.params, setup.start(origin.number)))
+    elif any(jax.tree.leaves(whole := find_carried(frozen, sample, result.params))):
+        carried = whole  # The model's own start need not be differentiable otherwise.
     if not (calibrated or is_generalised(model)):  # The latter gets a chart in its natural units below.
         units, size = natural_units(frozen, sample, result.params)
 
@@ -118,9 +122,9 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
             # Fixed fields are inputs and not unknowns, or I − ∂M/∂θ would be singular.
             if hasattr(model, "hold") and inputs.starts is not None:
                 params = model.hold(params, setup.start(number))
-            if any(jax.tree.leaves(carried)):
+            if carried is not None:
                 start = typed_like(fitted, setup.start(number))
-                params = jax.tree.map(lambda known, given, own: given if known else own, carried, start, params)
+                params = jax.tree.map(jnp.where, carried, start, params)
             return function(model, params, rows, chart)
 
         return inputs.source.run(run, set_up(*inputs[:-1]), free, result.params, origin.number)
@@ -144,7 +148,8 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
     # With tol=0 a run ends as MAX_ITER wherever it is, so its last step must tell.
     at_rest = (jnp.abs(residual) <= jnp.finfo(zero.dtype).eps ** (2 / 3) * size).all()
     reached = result.converged | ((result.status == Status.MAX_ITER) & at_rest)
-    return jax.tree.map(lambda tangent: tangent * jnp.where(reached, 1, jnp.nan), tangents)
+    factor = jnp.where(reached, 1, jnp.nan)
+    return jax.tree.map(lambda tangent: tangent if tangent.dtype == jax.dtypes.float0 else factor * tangent, tangents)
 
 
 def _solve(matvec: Callable[[Array], Array], target: Array, rounds: int) -> Array:

@@ -78,7 +78,16 @@ class Chart(NamedTuple):
 
     @classmethod
     def identity(cls, params: Params) -> "Chart":
-        return cls.through(params, lambda free: free, lambda free: free)
+        """Integers and flags have no coordinates, and stay as they are."""
+
+        moves = jax.tree.map(lambda leaf: jnp.issubdtype(jnp.result_type(leaf), jnp.inexact), params)
+
+        def floats(other: Params) -> Params:
+            return jax.tree.map(lambda move, leaf: leaf if move else None, moves, other)
+
+        return cls.through(
+            params, floats, lambda free: jax.tree.map(lambda old, new: old if new is None else new, params, free)
+        )
 
 
 def chart_of(model: Model, params: Params) -> Chart:

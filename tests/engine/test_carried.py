@@ -57,3 +57,17 @@ def test_it_has_no_standard_error():
     params = {"means": X.mean(0), "noise": 1.3}
     errors = jaxem.standard_errors(KnownNoise(), params, X)
     assert errors["noise"] == 0 and errors["means"].tolist() == pytest.approx([0.13, 0.13])
+
+
+@dataclass(frozen=True)
+class SomeKnownMeans(KnownNoise):
+    def m_step(self, params, stats):
+        return params | {"means": jnp.where(params["known"], 0, stats[1] / stats[0]) + params["means"]}
+
+
+def test_a_masked_entry_has_the_gradient_of_a_known_value():
+    def fitted(means):
+        start = {"means": means, "noise": 1.3, "known": np.array([True, False])}
+        return jaxem.fit(SomeKnownMeans(), X, init=start).params["means"]
+
+    np.testing.assert_allclose(jax.jacrev(fitted)(jnp.float32(X.mean(0))), [[1, 0], [0, 0]], atol=1e-6)
