@@ -31,8 +31,10 @@ Messages = Float[Array, "states blocks"]
 _SHORTEST_BLOCK, _GUESS_STEPS, _CPU_BLOCKS = 256, 48, 496
 # Fewer blocks than this would not repay their compilation.
 _FEWEST_BLOCKS = 16
-# On an accelerator, the most steps × states³ for short blocks, and their length: so many steps, or so many per state.
-_MOST_MAP_WORK, _SHORT_BLOCK, _STEPS_PER_STATE = 1 << 33, 8, 2
+# On an accelerator, the most steps × states³ for short blocks. A gradient holds that many numbers a few times over.
+_MOST_MAP_WORK, _MOST_DIFFERENTIATED = 1 << 33, 1 << 24
+# A short block has so many steps, or so many for each state.
+_SHORT_BLOCK, _STEPS_PER_STATE = 8, 2
 # Stands for the logarithm of zero, with room to add a few. A transition above its inverse keeps products accurate.
 _HUGE = 1e30
 
@@ -129,8 +131,9 @@ def _doubled(compose: Callable[[T, T], T], maps: T, way: int = 1) -> T:
     return lax.fori_loop(0, (jax.tree.leaves(maps)[0].shape[-1] - 1).bit_length(), double, maps)
 
 
-def _takes_short_blocks(steps: int, states: int) -> bool:
-    return jax.default_backend() != "cpu" and steps * states**3 <= _MOST_MAP_WORK
+def _takes_short_blocks(steps: int, states: int, differentiated: bool = False) -> bool:
+    most = _MOST_DIFFERENTIATED if differentiated else _MOST_MAP_WORK
+    return jax.default_backend() != "cpu" and steps * states**3 <= most
 
 
 def walk(rows: Float[Array, "1+states states"], key: Array, first: Bool[Array, " steps"]) -> Array:
@@ -162,7 +165,7 @@ class Chain:
     """The steps of one device, with their emission log densities.
 
     Args:
-        sequential: Whether to keep to one block. Only that can be differentiated.
+        differentiated: Whether a derivative is being taken. Guesses have none, so long blocks are then not cut.
     """
 
     def __init__(
@@ -171,15 +174,16 @@ class Chain:
         transition: Float[Array, "states states"],
         log_emissions: Float[Array, "steps states"],
         first: Bool[Array, " steps"],
-        sequential: bool,
+        differentiated: bool,
     ) -> None:
         self._steps, states = log_emissions.shape
-        most = max(_CPU_BLOCKS, states) if jax.default_backend() == "cpu" else 4 * math.isqrt(self._steps)
-        count = min(self._steps // _SHORTEST_BLOCK, most) // _FEWEST_BLOCKS * _FEWEST_BLOCKS
-        self._short = _takes_short_blocks(self._steps, states)
+        self._short = _takes_short_blocks(self._steps, states, differentiated)
         if self._short:
-            count = ceil_div(self._steps, max(_SHORT_BLOCK, _STEPS_PER_STATE * states))
-        self._blocks = 1 if sequential else max(count, 1)
+            self._blocks = ceil_div(self._steps, max(_SHORT_BLOCK, _STEPS_PER_STATE * states))
+        else:
+            most = max(_CPU_BLOCKS, states) if jax.default_backend() == "cpu" else 4 * math.isqrt(self._steps)
+            count = min(self._steps // _SHORTEST_BLOCK, most) // _FEWEST_BLOCKS * _FEWEST_BLOCKS
+            self._blocks = 1 if differentiated else max(count, 1)
         self._transition, self._log_transition, self._log_initial = transition, _log(transition), _log(initial)
         self._emissions, self._first = self._blocked(log_emissions), self._blocked(first, True)
         self._last = self._blocked(jnp.append(first[1:], True), True)

@@ -7,7 +7,7 @@ import pytest
 import jaxem
 from jaxem.kernels.chain import walk
 from jaxem.kernels.xla.layout import sum_rows
-from tests.models.test_hmm import CHAINS, compare_with_hmmlearn
+from tests.models.test_hmm import CHAINS, chain, compare_with_hmmlearn, peer, sequences
 from tests.support import KEY, assert_close, blobs, mixture, sklearn_steps, start_near
 
 
@@ -36,6 +36,13 @@ def test_a_step_over_long_chunks_is_scikit_learns(covariance, spread):
 def test_short_blocks_of_a_chain_give_hmmlearns_answers():
     for name in ("dense", "one way", "cycle"):
         compare_with_hmmlearn(name, [2999, 1, 3, 211])
+
+
+def test_short_blocks_have_a_gradient():
+    model, params = chain(CHAINS["dense"])
+    (x,) = sequences(params, [333])
+    slope = jax.grad(lambda x: model.log_prob(params, x))(x)
+    assert_close(slope, peer(params).predict_proba(x) @ params.components.means - x, 1e-4)
 
 
 @pytest.mark.parametrize("steps", [1, 1025])
