@@ -155,6 +155,18 @@ def test_weights_missing_values_and_partial_fits(kind):
     assert online.n_samples_seen_ == 10_000 and online.score(many) > best.score(many) - 0.01
 
 
+def test_one_batch_of_a_partial_fit_sets_no_floor():
+    rounded = np.random.default_rng(0).normal(0, 0.3, X.shape).round() + 100 * (np.arange(250) % 2)[:, None]
+    coarse, with_gap = np.tile([[0.0] * 3, [100.0] * 3], (8, 1)), np.array([[0, 0, np.nan]])
+    for unit, batch in ((1, coarse), (1e-6, with_gap)):
+        ours = GaussianMixture(2, n_init=1, random_state=0).fit(unit * rounded)
+        before = ours.covariances_.diagonal(0, 1, 2)
+        np.testing.assert_allclose(ours.partial_fit(unit * batch).covariances_.diagonal(0, 1, 2), before, rtol=0.25)
+    assert ours.partial_fit(X, sample_weight=np.zeros(250)).n_samples_seen_ == 251
+    masked = np.ma.masked_equal(np.nan_to_num(with_gap, nan=-999), -999)
+    assert ours.score_samples(masked) == ours.score_samples(with_gap)
+
+
 @slow
 def test_spare_components_stay_empty_in_partial_fits():
     many, kind = blobs(1000, spread=6.0)[0], "dirichlet_distribution"

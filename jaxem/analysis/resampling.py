@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxem import threads
 from jaxem.compilation import Program
 from jaxem.data.census import weight_scale
-from jaxem.data.dataset import Dataset, Sequences
+from jaxem.data.dataset import Dataset, Labelled, Sequences
 from jaxem.data.memory import check_fits
 from jaxem.data.rows import Rows
 from jaxem.engine.fit import fit
@@ -156,6 +156,8 @@ def likelihood_ratio_test(
         raise TypeError("likelihood_ratio_test compares two Mixtures or two HMMs.")
     check_batch_options("likelihood_ratio_test", options)
     dataset, key = read_checked(null, data, sample_weight), check_key(key, "likelihood_ratio_test")
+    if isinstance(dataset.data, Labelled):
+        raise TypeError("likelihood_ratio_test draws new rows, so it takes no labels. Compare the models with select.")
     if dataset.weights is not None:
         dataset = _repeated(dataset)
     fits = [fit(model, dataset, key=key, **options) for model in (null, alternative)]

@@ -108,7 +108,7 @@ def fit_online(
             explain_step(model, batches)
         em = OnlineEM(model, schedule, total_weight=em.total_weight or float(state.weight))
     state = jax.device_put(jax.device_get(state))
-    _check(model, state.params, spread.rows(em.total_weight), size, key)
+    _check(model, state.params, spread.rows(em.total_weight), key)
     return state
 
 
@@ -167,17 +167,20 @@ class _Spread:
         return rows._replace(weights=rows.weights * float(total / rows.weights.sum(dtype=float)))
 
 
-def _check(model: Model, params: Any, rows: Dataset, batch_size: int, key: Any) -> None:
+def _check(model: Model, params: Any, rows: Dataset, key: Any) -> None:
     """In random order any rows are like all others, so the parameters must be nearly the best for these too."""
     refit = fit(model, rows, key=key, init=params, max_iter=_CHECK_STEPS, tol=0, accelerate=False)
     if refit.lower_bound == -np.inf:
         raise ValueError(refit.message)
-    gain = float(refit.lower_bound - refit.history[0]) / float(np.sum(rows.weights))
-    chance = (10 + 2 * sum(np.size(leaf) for leaf in jax.tree.leaves(params))) / (_HEAD_BATCHES * batch_size)
+    weights = np.asarray(rows.weights, float)
+    gain = float(refit.lower_bound - refit.history[0]) / weights.sum()
+    # Rows of uneven weights vary by chance as much as this many even ones.
+    n_rows = weights.sum() ** 2 / np.square(weights).sum()
+    chance = (10 + 2 * sum(np.size(leaf) for leaf in jax.tree.leaves(params))) / n_rows
     if not gain <= chance + _MOST_GAIN and not is_stochastic(model):
         raise ValueError(
             f"Online EM ended {gain:.2g} per row short of the optimum for a sample of the data. It needs rows in "
-            "random order, no far outliers, and batches that are not too small. Shuffle the data, or use fit."
+            "random order, no far outliers, and batches with enough rows of real weight. Shuffle the data, or use fit."
         )
     _warn_if_degenerate(refit)
 

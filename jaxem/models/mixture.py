@@ -217,8 +217,6 @@ class Mixture(Components, FiniteLatent):
         return rows.sum(total, 16 * self.n_components)
 
     def simulate(self, params: MixtureParams, key: Array, data: Any) -> Any:
-        if isinstance(data, Labelled):
-            raise TypeError("Labelled data cannot be simulated.")
         label_key, row_key = jax.random.split(key)
         labels = jax.random.choice(label_key, self.n_components, (len(data),), p=params.weights)
         return self._family.simulate(params.components, row_key, labels, ROWS_FIRST.read(data, working_dtype()))

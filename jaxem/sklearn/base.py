@@ -52,6 +52,8 @@ class Estimator(BaseEstimator, ABC):
     weights_: Any
     lower_bound_: float
     n_iter_: int
+    # Of each column, before the first step of `partial_fit`.
+    _least_variances: Any = None
 
     def _keep(self, arguments: dict[str, Any]) -> None:
         for name in self._get_param_names():
@@ -79,6 +81,10 @@ class Estimator(BaseEstimator, ABC):
     def _measure(self, model: Any, dataset: Dataset) -> Any:
         """Keeps what the model takes from the data, and returns the model with it."""
         return model
+
+    def _resumed(self, frozen: Any) -> Any:
+        """The model for a step of `partial_fit`, from the one that was prepared on its batch alone."""
+        return frozen
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fits the mixture. NaN is a missing value, and a row of weight w counts as w rows."""
@@ -119,10 +125,12 @@ class Estimator(BaseEstimator, ABC):
         X = self._validated(X, reset=False)
         with jax.enable_x64(np.result_type(X, self.means_) == np.float64):
             dataset, em = self._dataset(X, sample_weight), OnlineEM(self._model(self._family(X), fitted=True))
-            check_weights(dataset.weights)
-            weight = float(dataset.weighted().weights.sum(dtype=float))
+            check_weights(dataset.weights, allow_all_zero=True)
+            if not (weight := float(dataset.weighted().weights.sum(dtype=float))):
+                return self
             seen = getattr(self, "n_samples_seen_", _CONVERTED_BATCHES * weight)
             state = em.init(self._params_of(self), dataset)
+            state = state._replace(frozen=self._resumed(state.frozen))
             bound = np.nan_to_num(self.lower_bound_ * self._bound_unit(seen) - _prior_term(state), neginf=0) / seen
             known = {"stats": self._statistics(), "bound": bound, "step": max(seen // weight, 1), "weight": seen}
             blank = {name: getattr(state, name) for name in known}
@@ -203,7 +211,7 @@ class Estimator(BaseEstimator, ABC):
                 f"Leave reg_covar as None, or decrease the number of components. {result.message}"
             )
         self._store(result.params)
-        self._saw_nan = model.family.missing
+        self._saw_nan, self._least_variances = model.family.missing, None
         n_passes = int(result.n_iter)
         self.n_samples_seen_, unit = weight, self._bound_unit(weight)
         self.n_iter_, self.converged_ = n_passes, bool(result.status == Status.CONVERGED or n_passes < self.max_iter)
@@ -237,6 +245,7 @@ class Estimator(BaseEstimator, ABC):
         return self._params_of(start)
 
     def _validated(self, X: Any, **options: Any) -> np.ndarray:
+        X = np.where(X.mask, np.nan, X.data) if np.ma.is_masked(X) else X
         return validate_data(self, X, dtype=[np.float64, np.float32], ensure_all_finite=False, **options)
 
     def _family(self, X: np.ndarray | None = None) -> Gaussian:

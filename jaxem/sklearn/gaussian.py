@@ -1,14 +1,20 @@
 """The maximum-likelihood estimator."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn import mixture
 
+from jaxem.compilation import Program
 from jaxem.data.dataset import is_seen
+from jaxem.engine.model import freeze, thaw
+from jaxem.families.floor import believed_grid
 from jaxem.families.gaussian import Gaussian, GaussianParams, GaussianStats
 from jaxem.models.mixture import Mixture, MixtureParams, MixtureStats
 from jaxem.sklearn.base import Estimator, allowing_none
+
+_believed_grid = Program(believed_grid)
 
 
 class GaussianMixture(Estimator, mixture.GaussianMixture):
@@ -65,6 +71,15 @@ class GaussianMixture(Estimator, mixture.GaussianMixture):
 
     def _model(self, family: Gaussian, fitted: bool) -> Mixture:
         return Mixture(family, self.n_components)
+
+    def _resumed(self, frozen: Any) -> Any:
+        model = thaw(frozen)
+        if model.family.grid is None:
+            return frozen
+        if self._least_variances is None:
+            self._least_variances = model.family.structure.variances(self._params_of(self).components[1]).min(0)
+        grid = _believed_grid(model.family.grid, self._least_variances)
+        return freeze(replace(model, family=replace(model.family, grid=grid)))
 
     def _params_of(self, fitted: Any) -> MixtureParams:
         covariances: Any = getattr(fitted, "covariances_", None)

@@ -243,3 +243,8 @@ def test_without_a_chart_large_units_hide_no_misfit():
     np.testing.assert_allclose(jaxem.standard_errors(Normal(), (x.mean(), x.var()), x), expected, rtol=1e-5)
     with pytest.raises(ValueError, match="not a maximum"):
         jaxem.standard_errors(Normal(), (x.mean(), 4 * x.var()), x)
+
+
+def test_a_likelihood_ratio_test_refuses_labels():
+    with pytest.raises(TypeError, match="takes no labels"):
+        jaxem.likelihood_ratio_test(MODEL, mixture("diag", 3), jaxem.Labelled(draw(0), np.arange(500) % 2), key=KEY)

@@ -26,6 +26,17 @@ def test_chunks_visit_every_row_once(n, chunk_size):
     np.testing.assert_array_equal(doubled, 2 * np.arange(1, n + 1))
 
 
+def test_chunks_grow_with_the_size_of_their_sums():
+    codes, lengths = np.arange(20_001) % 7_000, []
+
+    def tally(chunk, weights):
+        lengths.append(len(chunk))
+        return jnp.zeros(50_000).at[chunk].add(weights)
+
+    np.testing.assert_array_equal(Rows(codes, threaded=True).sum(tally, 8), np.bincount(codes, minlength=50_000))
+    assert lengths[-1] > 5_000
+
+
 def test_many_chunks_lose_nothing_to_rounding():
     x = np.full(200_000, 0.1, np.float32)
     assert abs(np.cumsum(x)[-1] / 20_000 - 1) > 1e-4

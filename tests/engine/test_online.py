@@ -59,6 +59,14 @@ def test_sorted_rows_and_bad_ones_are_refused():
             jaxem.fit_online(MODEL, stream_of(bad), key=KEY, batch_size=256)
 
 
+def test_a_few_rows_with_weight_are_not_taken_for_sorted_ones():
+    weights = (np.random.default_rng(0).random(len(X)) < 0.1).astype(np.float32)
+    found = jaxem.fit_online(MODEL, X, init=START, sample_weight=weights, batch_size=256).params
+    used = X[weights > 0]
+    best = scipy_log_likelihood(sklearn_steps(START, used, "full", 50), used, "full")
+    assert scipy_log_likelihood(found, used, "full") > best - 0.02 * len(used)
+
+
 def test_the_gap_between_two_rows_is_not_taken_for_a_grid():
     x, em = np.random.default_rng(0).normal(np.tile([0, 100], 250)), jaxem.OnlineEM(mixture("diag", 2))
     state = em.update(em.init(start_near(np.array([[0.0], [100]]), "diag"), x[:2]), x)

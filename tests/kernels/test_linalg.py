@@ -5,6 +5,7 @@ from jax.test_util import check_grads
 
 from jaxem.kernels.jacobi import diagonalise
 from jaxem.kernels.linalg import factor, symmetric
+from jaxem.kernels.xla.layout import sort_columns
 
 
 def random_covariances(*shape):
@@ -34,3 +35,11 @@ def test_axes_hold_each_column_to_its_own_scale(decades):
     spectra, axes = (np.asarray(part, float) for part in diagonalise(np.float32(plain * np.outer(scales, scales))))
     np.testing.assert_allclose(axes * spectra[:, None] @ axes.mT / np.outer(scales, scales), plain, atol=1e-4)
     np.testing.assert_allclose(np.log(spectra).sum(1), np.linalg.slogdet(plain)[1], atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_columns_sort_as_in_numpy(dtype):
+    table = np.random.default_rng(0).normal(size=(50, 3)).astype(dtype)
+    table[:5, 1] = np.nan, -np.nan, np.inf, -np.inf, -0.0
+    with jax.enable_x64(dtype == np.float64):
+        np.testing.assert_array_equal(sort_columns(jax.numpy.asarray(table)), np.sort(table, axis=0))

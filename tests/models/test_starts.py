@@ -74,6 +74,8 @@ def test_wide_groups_that_overlap_in_many_columns_are_told_apart():
 def test_a_start_takes_numpy_arrays_and_ignores_rows_of_no_weight():
     params = mixture("diag", 1).init(KEY, np.r_[NOISE[:4] * np.nan, NOISE], np.arange(3004) >= 4)
     np.testing.assert_allclose(params.components.means[0], NOISE.mean(0), atol=1e-5)
+    params = jax.jit(jaxem.FactorAnalysis(1).init)(KEY, np.r_[NOISE[:4] * np.nan, NOISE], np.arange(3004) >= 4)
+    np.testing.assert_allclose(params.mean, NOISE.mean(0), atol=1e-5)
 
 
 @pytest.mark.slow
