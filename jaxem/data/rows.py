@@ -123,9 +123,8 @@ class Rows:
             zero = zeros_like(jax.eval_shape(term, *take(chunks, 0)))
             # To add up sums that are larger than a chunk, as with many levels, would take longer than to find them.
             if self.chunk_size is None and size < _CPU_ROWS[1] and size_in_bytes(zero) > size * cost:
-                return replace(self, chunk_size=min(4 * size_in_bytes(zero) // cost, _CPU_ROWS[1])).sum(
-                    function, row_bytes, shared_bytes, key
-                )
+                longer = self._evened(min(2 * size_in_bytes(zero) // cost, _CPU_ROWS[1]))
+                return replace(self, chunk_size=longer).sum(function, row_bytes, shared_bytes, key)
             (total, _), _ = lax.scan(jax.checkpoint(add, prevent_cse=False), (zero, zero), chunks)
         if self.weights is None:
             return total
@@ -201,11 +200,7 @@ class Rows:
             cheap = cost <= _CHEAP_ROW_BYTES and threads.CORES <= _FEW_CORES and len(self) > most
             if on_cpu and (self.threaded or cheap):
                 most = _SHORT_CHUNK
-            size = min(max(budget // cost, min(fewest, 4 * budget // cost), 1), most)
-            # Chunks of one length waste the least on the last one.
-            size = ceil_div(len(self), ceil_div(len(self), size))
-            unit = _VECTOR_ROWS if on_cpu or size < 16 * _TILE_ROWS else _TILE_ROWS
-            size += -size % unit if size > unit else 0
+            size = self._evened(min(max(budget // cost, min(fewest, 4 * budget // cost), 1), most))
         size = min(size, len(self))
         return ceil_div(len(self), size), size
 
@@ -232,6 +227,12 @@ class Rows:
             return self._pick(jax.tree.map(lambda x, s: jnp.where(per_row(used, x), x, s), data, stand_in)), weights
 
         return chunk
+
+    def _evened(self, size: int) -> int:
+        """Chunks of one length waste the least on the last one."""
+        size = ceil_div(len(self), ceil_div(len(self), size))
+        unit = _VECTOR_ROWS if jax.default_backend() == "cpu" or size < 16 * _TILE_ROWS else _TILE_ROWS
+        return size + (-size % unit if size > unit else 0)
 
     def _pick(self, chunk: Any) -> Any:
         return chunk if self.picked is None else chunk.reshape(len(chunk), -1)[:, np.array(self.picked)]

@@ -79,7 +79,6 @@ class Chart(NamedTuple):
     @classmethod
     def identity(cls, params: Params) -> "Chart":
         """Integers and flags have no coordinates, and stay as they are."""
-
         moves = jax.tree.map(lambda leaf: jnp.issubdtype(jnp.result_type(leaf), jnp.inexact), params)
 
         def floats(other: Params) -> Params:

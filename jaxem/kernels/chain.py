@@ -1,134 +1,30 @@
 """The recursions of a hidden Markov chain, over all sequences end to end.
 
-The steps are cut into blocks that run side by side. A block needs the message from its neighbour, but most chains
-forget it soon, and all do at the start of a sequence. So each block first guesses it from a few of the neighbour's
-steps, and the guess is checked against what the neighbour then sends. If guesses keep failing, each block's whole
-map from message in to message out is computed, and a scan joins those maps.
-
-On an accelerator a step takes as long for one block as for thousands. With few states the blocks are then very short,
-nothing is guessed, and all maps are joined at once.
-
 Forward messages are logarithms, so no state is lost to underflow. Backward ones are the posteriors themselves.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxem.kernels.recursion import HUGE, Messages, Recursion, at_most_zero, doubled, run
 from jaxem.precision import matmul
-from jaxem.trees import any_in_batch, ceil_div, compensated_add, first_largest, one_hot, take, zeros_like
-
-T = TypeVar("T")
-Messages = Float[Array, "states blocks"]
+from jaxem.trees import any_in_batch, ceil_div, first_largest, one_hot
 
 # A block is long enough for its guess to be cheap. A CPU needs only enough blocks to hide the cost of a step.
-_SHORTEST_BLOCK, _GUESS_STEPS, _CPU_BLOCKS = 256, 48, 496
+_SHORTEST_BLOCK, _CPU_BLOCKS = 256, 496
 # Fewer blocks than this would not repay their compilation.
 _FEWEST_BLOCKS = 16
 # On an accelerator, the most steps × states³ for short blocks. A gradient holds that many numbers a few times over.
 _MOST_MAP_WORK, _MOST_DIFFERENTIATED = 1 << 33, 1 << 24
 # A short block has so many steps, or so many for each state.
 _SHORT_BLOCK, _STEPS_PER_STATE = 8, 2
-# Stands for the logarithm of zero, with room to add a few. A transition above its inverse keeps products accurate.
-_HUGE = 1e30
-
-
-class Recursion(NamedTuple):
-    """`step(message, inputs)` gives the next message, its log scale, what to keep, and what to add up.
-
-    `join(message, outs, scales)` applies a block's map, which is given as its results from each row of `basis`. It
-    gives a message and its log scale too.
-    """
-
-    step: Callable[[Messages, Any], tuple[Messages, Array, Any, Any]]
-    basis: Float[Array, "states states"]
-    join: Callable[[Array, Array, Array], tuple[Array, Array]]
-    reverse: bool
-
-
-def _run(recursion: Recursion, inputs: Any, guess: Messages, short: bool) -> tuple[Any, Any]:
-    """What each step keeps, and the sums. The leaves of `inputs` have the steps first and the blocks last."""
-    step, reverse = jax.jit(recursion.step), recursion.reverse
-    length, (states, n_blocks) = len(jax.tree.leaves(inputs)[0]), guess.shape
-    kept, zero = zeros_like(jax.eval_shape(step, guess, take(inputs, 0))[2:])
-
-    def advance(carry: tuple[Messages, Any], here: Any) -> tuple[tuple[Messages, Any], Any]:
-        message, _, kept, term = step(carry[0], here)
-        return (message, compensated_add(carry[1], term)), kept
-
-    if n_blocks == 1 or short:
-        incoming = guess if n_blocks == 1 else _joined_at_once(recursion, inputs, guess)
-        (_, (sums, _)), kept = lax.scan(advance, (incoming, (zero, zero)), inputs, reverse=reverse)
-        return kept, sums
-
-    def visit(count: Array, carry: tuple) -> tuple:
-        index = length - 1 - count if reverse else count
-        state, new = advance(carry[0], jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), inputs))
-        return state, jax.tree.map(lambda old, new: lax.dynamic_update_index_in_dim(old, new, index, 0), carry[1], new)
-
-    def attempt(carry: tuple) -> tuple:
-        number, _, incoming, _, kept = carry
-        begin = jnp.where(number == 0, length - _GUESS_STEPS, 0)
-        (outgoing, (sums, _)), kept = lax.fori_loop(begin, length, visit, ((incoming, (zero, zero)), kept))
-        sent = jnp.roll(outgoing, -1 if reverse else 1, axis=1).at[:, -1 if reverse else 0].set(guess[:, 0])
-        allowed = 64 * jnp.finfo(guess.dtype).eps * (1 + jnp.abs(sent))
-        again = any_in_batch((number == 0) | (jnp.abs(sent - incoming) > allowed).any())
-        if n_blocks > states:  # Otherwise it is quicker to go on: each attempt makes one more block right.
-            again &= number < 3
-            sent = lax.cond(again & (number == 2), partial(_joined, recursion, inputs, guess), lambda: sent)
-        return number + 1, again & (number < n_blocks), sent, sums, kept
-
-    kept = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(length, *leaf.shape)), kept)
-    *_, sums, kept = lax.while_loop(lambda carry: carry[1], attempt, (0, True, guess, zero, kept))
-    return kept, sums
-
-
-def _maps(recursion: Recursion, inputs: Any, guess: Messages) -> tuple[Array, Array]:
-    """Each block's messages out and their log scales, from each row of the basis, at K times the cost of a pass."""
-    step, basis, _, reverse = recursion
-
-    def advance(carry: tuple[Array, Array], here: Any) -> tuple[tuple[Array, Array], None]:
-        messages, scales = jax.vmap(lambda message: step(message, here)[:2])(carry[0])
-        return (messages, _at_most_zero(carry[1] + scales)[0]), None
-
-    start = jnp.broadcast_to(basis[..., None], (len(basis), *guess.shape)), jnp.zeros_like(guess)
-    return lax.scan(advance, start, inputs, reverse=reverse)[0]
-
-
-def _joined(recursion: Recursion, inputs: Any, guess: Messages) -> Messages:
-    """The exact message into each block."""
-    *_, join, reverse = recursion
-    maps = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), _maps(recursion, inputs, guess))
-    return lax.scan(lambda message, own: (join(message, *own)[0], message), guess[:, 0], maps, reverse=reverse)[1].T
-
-
-def _joined_at_once(recursion: Recursion, inputs: Any, guess: Messages) -> Messages:
-    """`_joined`, in a logarithmic number of steps."""
-
-    def compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
-        outs, scales = jax.vmap(lambda message: recursion.join(message, *later))(earlier[0])
-        return outs, _at_most_zero(earlier[1] + scales)[0]
-
-    way = -1 if recursion.reverse else 1
-    return jnp.roll(_doubled(jax.vmap(compose, -1, -1), _maps(recursion, inputs, guess), way)[0][0], way, axis=1)
-
-
-def _doubled(compose: Callable[[T, T], T], maps: T, way: int = 1) -> T:
-    """Each map along the last axis, composed with all before it. The first must ignore its input.
-
-    `lax.associative_scan` would compile every level separately.
-    """
-
-    def double(level: Array, maps: T) -> T:
-        return compose(jax.tree.map(lambda a: jnp.roll(a, way * (1 << level), axis=-1), maps), maps)
-
-    return lax.fori_loop(0, (jax.tree.leaves(maps)[0].shape[-1] - 1).bit_length(), double, maps)
 
 
 def _takes_short_blocks(steps: int, states: int, differentiated: bool = False) -> bool:
@@ -148,17 +44,12 @@ def walk(rows: Float[Array, "1+states states"], key: Array, first: Bool[Array, "
 
     if len(first) and _takes_short_blocks(len(first), len(states)):
         maps = jax.vmap(jax.vmap(step, (None, 0)), (0, None))(states, draws)[0]
-        return _doubled(lambda earlier, later: jnp.take_along_axis(later, earlier, axis=0), maps)[0]
+        return doubled(lambda earlier, later: jnp.take_along_axis(later, earlier, axis=0), maps)[0]
     return lax.scan(step, states[0], draws)[1]
 
 
-def _at_most_zero(logs: Array) -> tuple[Array, Array]:
-    top = lax.stop_gradient(logs).max(0)
-    return jnp.maximum(logs - top, -_HUGE), top
-
-
 def _log(probabilities: Array) -> Array:
-    return jnp.where(probabilities == 0, -_HUGE, jnp.log(jnp.where(probabilities == 0, 1, probabilities)))
+    return jnp.where(probabilities == 0, -HUGE, jnp.log(jnp.where(probabilities == 0, 1, probabilities)))
 
 
 class Chain:
@@ -219,7 +110,7 @@ class Chain:
         """`function(dense)`. With no tiny transition, a state that underflows cannot matter, and products will do."""
         if (self._blocks == 1 or self._short) and self._steps * self._transition.size < 1 << 18:
             return function(False)
-        sparse = any_in_batch(self._transition.min() < 1 / _HUGE)
+        sparse = any_in_batch(self._transition.min() < 1 / HUGE)
         return lax.cond(sparse, partial(function, False), partial(function, True))
 
     def _predictor(self, dense: bool) -> Callable[[Messages], Messages]:
@@ -229,22 +120,22 @@ class Chain:
 
     def _forward(self, predict: Callable[[Messages], Messages], total: Callable[..., Array]) -> tuple[Array, Array]:
         def step(message: Messages, here: tuple[Messages, Array]) -> tuple[Messages, Array, Any, None]:
-            emissions, top = _at_most_zero(here[0])
+            emissions, top = at_most_zero(here[0])
             joint = emissions + jnp.where(here[1], self._log_initial[:, None], predict(message))
             scale = total(joint, axis=0)
-            message = jnp.maximum(joint - scale, -_HUGE)
+            message = jnp.maximum(joint - scale, -HUGE)
             return message, scale, (message, scale + top), None
 
         def join(message: Array, outs: Array, scales: Array) -> tuple[Array, Array]:
-            shares, top = _at_most_zero(message + scales)
+            shares, top = at_most_zero(message + scales)
             joint = total(shares[:, None] + outs, axis=0)
             scale = total(joint, axis=0)
-            return jnp.maximum(joint - scale, -_HUGE), scale + top
+            return jnp.maximum(joint - scale, -HUGE), scale + top
 
         states = len(self._transition)
         recursion = Recursion(step, _log(jnp.eye(states, dtype=self._transition.dtype)), join, reverse=False)
         guess = jnp.full_like(self._emissions[0], -math.log(states))
-        return _run(recursion, (self._emissions, self._first), guess, self._short)[0]
+        return run(recursion, (self._emissions, self._first), guess, self._short)[0]
 
     def _backward(self, step: Callable[..., Any], forward: Array, weights: Array | None) -> tuple[Array, Any]:
         def join(later: Array, outs: Array, _: Array) -> tuple[Array, Array]:
@@ -252,7 +143,7 @@ class Chain:
 
         basis = jnp.eye(len(self._transition), dtype=forward.dtype)
         guess = jnp.full_like(forward[0], 1 / len(basis))
-        return _run(Recursion(step, basis, join, reverse=True), (forward, self._last, weights), guess, self._short)
+        return run(Recursion(step, basis, join, reverse=True), (forward, self._last, weights), guess, self._short)
 
     def _smooth_step(self, dense: bool, later: Messages, here: tuple[Messages, Array, Array]) -> tuple:
         """γ_t(i) = Σ_j p(z_t = i | z_t+1 = j, x_≤t) γ_t+1(j)."""
