@@ -167,6 +167,17 @@ def test_one_batch_of_a_partial_fit_sets_no_floor():
     assert ours.score_samples(masked) == ours.score_samples(with_gap)
 
 
+def test_partial_fits_treat_a_constant_column_as_a_whole_fit_does():
+    side = np.arange(250) % 2
+    constant = np.column_stack([X[:, :2] + 100 * side[:, None], np.zeros(250)])
+    flagged = constant + np.outer(np.arange(250) % 4 == 1, [0, 0, 1])
+    ours = GaussianMixture(2, n_init=1, random_state=0).fit(constant)
+    for batch, least in ((constant, 1e-6), (flagged, 0.01)):
+        for _ in range(5):
+            ours.partial_fit(batch)
+        assert ours.covariances_[:, 2, 2].min() == pytest.approx(least)
+
+
 @slow
 def test_spare_components_stay_empty_in_partial_fits():
     many, kind = blobs(1000, spread=6.0)[0], "dirichlet_distribution"

@@ -40,10 +40,9 @@ def find_carried(frozen: Any, sample: tuple[Any, Array], params: Params) -> Para
     return jax.tree.unflatten(jax.tree.structure(params), jax.eval_shape(flags, frozen, sample, params).value)
 
 
-def carried_entries(frozen: Any, sample: tuple[Any, Array], params: Params, start: Params) -> Params:
+def carried_entries(rows: Rows, frozen: Any, params: Params, start: Params) -> Params:
     """For each number, whether it is still that of the start, and the M step hands it on whatever the statistics."""
-    frozen, sample, params = jax.lax.stop_gradient((frozen, sample, params))
-    stats = local_sums(thaw(frozen), params, Rows(*sample))[0]
+    stats = rows.add_shards(local_sums(thaw(frozen), params, rows)[0])
     (old, as_params), (sums, as_stats) = map(ravel_pytree, (params, stats))
 
     def step(old: Array, sums: Array) -> Array:
@@ -52,5 +51,6 @@ def carried_entries(frozen: Any, sample: tuple[Any, Array], params: Params, star
     shove = _SHOVE * jax.random.normal(jax.random.key(0), sums.shape, sums.dtype)
     with exact_products():
         slopes = jax.jvp(step, (old, sums), (jnp.ones_like(old), shove))[1]
-    flags = as_params(((slopes == 1) & (old == ravel_pytree(start)[0])).astype(old.dtype))
-    return jax.tree.map(lambda flag: flag.astype(bool), flags)
+    # Each trip through a chart rounds it.
+    unmoved = jnp.isclose(old, ravel_pytree(start)[0], rtol=jnp.finfo(old.dtype).eps ** 0.5, atol=0)
+    return jax.tree.map(lambda flag: flag.astype(bool), as_params(((slopes == 1) & unmoved).astype(old.dtype)))

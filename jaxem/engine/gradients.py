@@ -92,6 +92,15 @@ def _replay(max_iter: int, like: Params, origin: Origin, inputs: Inputs) -> Scor
     return _scored(inputs, setup, inputs.source.run(run, setup, origin), setup.pass_key(*origin))
 
 
+def _carried(inputs: Inputs, setup: Setup, fitted: Params, origin: Origin) -> Params | None:
+    """Marks the numbers that come from the start. With None, the model's own start need not be differentiable."""
+    whole = find_carried(setup.frozen, setup.sample, fitted)
+    if inputs.starts is None or not may_carry(setup.model, fitted):
+        return whole if any(jax.tree.leaves(whole)) else None
+    source, *rest = lax.stop_gradient((inputs.source, setup.frozen, fitted, setup.start(origin.number)))
+    return jax.tree.map(jnp.logical_or, whole, source.run(carried_entries, *rest))
+
+
 def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs) -> Scored:
     model = thaw(inputs.frozen)
     if is_stochastic(model):
@@ -102,11 +111,7 @@ def _implicit(result: FitResult, origin: Origin, inputs: Inputs, change: Inputs)
         zero, unravel = ravel_pytree(to_free(result.params))
     zero, units, size = jnp.zeros_like(zero), jnp.ones_like(zero), jnp.ones_like(zero)
     frozen, _, sample, *_ = setup = set_up(*inputs[:-1])
-    carried = None
-    if inputs.starts is not None and may_carry(model, result.params):
-        carried = carried_entries(frozen, sample, result.params, typed_like(result.params, setup.start(origin.number)))
-    elif any(jax.tree.leaves(whole := find_carried(frozen, sample, result.params))):
-        carried = whole  # The model's own start need not be differentiable otherwise.
+    carried = _carried(inputs, setup, result.params, origin)
     if not (calibrated or is_generalised(model)):  # The latter gets a chart in its natural units below.
         units, size = natural_units(frozen, sample, result.params)
 

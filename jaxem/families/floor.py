@@ -125,10 +125,8 @@ def measure_grid(sample: Rows, rows: Rows) -> Least:
 
 def believed_grid(grid: Array, variances: Float[Array, " dims"]) -> Array:
     """A batch's grid, as far as the least variances of an earlier fit bear it out. A few rows can show a false one."""
-    constant = jnp.isclose(variances, CONSTANT_VARIANCE, rtol=1e-3, atol=0)
-    return jnp.where(
-        jnp.isinf(grid), jnp.where(constant, grid, 0), jnp.minimum(grid, jnp.sqrt(variances / _GRID_SHARE))
-    )
+    capped = jnp.where(jnp.isinf(grid), 0, jnp.minimum(grid, jnp.sqrt(variances / _GRID_SHARE)))
+    return jnp.where(jnp.isclose(variances, CONSTANT_VARIANCE, rtol=1e-6, atol=0), grid, capped)
 
 
 def squared_steps(grid: Array) -> Array:

@@ -41,6 +41,11 @@ class Recursion(NamedTuple):
     join: Callable[[Array, Array, Array], tuple[Array, Array]]
     reverse: bool
 
+    def apply(self, message: Array, outs: Array, scales: Array) -> tuple[Array, Array]:
+        """`join`. A block in which a sequence starts ignores its message, and must hand on no NaN from before that."""
+        ignored = jnp.isnan(message) & jnp.allclose(outs, outs[0], rtol=1e-4, atol=1e-4)
+        return self.join(jnp.where(ignored, self.basis[0], message), outs, jnp.where(jnp.isnan(scales), 0, scales))
+
 
 def run(recursion: Recursion, inputs: Any, guess: Messages, short: bool) -> tuple[Any, Any]:
     """What each step keeps, and the sums. The leaves of `inputs` have the steps first and the blocks last.
@@ -96,16 +101,16 @@ def _maps(recursion: Recursion, inputs: Any, guess: Messages) -> tuple[Array, Ar
 
 def _joined(recursion: Recursion, inputs: Any, guess: Messages) -> Messages:
     """The exact message into each block."""
-    *_, join, reverse = recursion
+    apply, reverse = recursion.apply, recursion.reverse
     maps = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), _maps(recursion, inputs, guess))
-    return lax.scan(lambda message, own: (join(message, *own)[0], message), guess[:, 0], maps, reverse=reverse)[1].T
+    return lax.scan(lambda message, own: (apply(message, *own)[0], message), guess[:, 0], maps, reverse=reverse)[1].T
 
 
 def _joined_at_once(recursion: Recursion, inputs: Any, guess: Messages) -> Messages:
     """`_joined`, in a logarithmic number of steps."""
 
     def compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
-        outs, scales = jax.vmap(lambda message: recursion.join(message, *later))(earlier[0])
+        outs, scales = jax.vmap(lambda message: recursion.apply(message, *later))(earlier[0])
         return outs, at_most_zero(earlier[1] + scales)[0]
 
     way = -1 if recursion.reverse else 1

@@ -9,8 +9,9 @@ from sklearn import mixture
 from jaxem.compilation import Program
 from jaxem.data.dataset import is_seen
 from jaxem.engine.model import freeze, thaw
-from jaxem.families.floor import believed_grid
+from jaxem.families.floor import CONSTANT_VARIANCE, believed_grid
 from jaxem.families.gaussian import Gaussian, GaussianParams, GaussianStats
+from jaxem.kernels.linalg import diagonal, with_diagonal
 from jaxem.models.mixture import Mixture, MixtureParams, MixtureStats
 from jaxem.sklearn.base import Estimator, allowing_none
 
@@ -94,6 +95,10 @@ class GaussianMixture(Estimator, mixture.GaussianMixture):
 
     def _statistics(self) -> MixtureStats:
         second = self._scatter(self.weights_, self.weights_)
+        if self.reg_covar is None:  # The variance of a constant column is a convention, and no scatter.
+            variances = self._family().structure.variances(self.covariances_)
+            constant = (variances == CONSTANT_VARIANCE).all(0) & (np.ptp(self.means_, axis=0) == 0)
+            second = with_diagonal(second, diagonal(second) * ~constant)
         return MixtureStats(self.weights_, GaussianStats(0 * self.means_, second))
 
     def _bound_unit(self, weight: float) -> float:

@@ -71,3 +71,26 @@ def test_a_masked_entry_has_the_gradient_of_a_known_value():
         return jaxem.fit(SomeKnownMeans(), X, init=start).params["means"]
 
     np.testing.assert_allclose(jax.jacrev(fitted)(jnp.float32(X.mean(0))), [[1, 0], [0, 0]], atol=1e-6)
+
+
+@dataclass(frozen=True)
+class GroupMeans:
+    init_rows = 10
+
+    def init(self, key, data, weights):
+        return jnp.zeros(2)
+
+    def e_step(self, means, data, weights):
+        x, groups = data
+        members = weights * jax.nn.one_hot(groups, 2).T
+        return (members.sum(1), members @ x), -weights @ jnp.square(x - means[groups]) / 2
+
+    def m_step(self, means, stats):
+        return jnp.where(stats[0] > 0, stats[1] / jnp.maximum(stats[0], 1), means)
+
+
+def test_a_group_that_the_sample_lacks_is_estimated_even_from_its_optimum():
+    x, groups = jnp.float32(X[:, 0]), (np.arange(100) < 2).astype(int)
+    start = jnp.stack([x[2:].mean(), x[:2].mean()])
+    slopes = jax.grad(lambda x: jaxem.fit(GroupMeans(), (x, groups), init=start).params[1])(x)
+    np.testing.assert_allclose(slopes, groups / 2, atol=1e-6)

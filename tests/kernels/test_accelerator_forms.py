@@ -45,6 +45,17 @@ def test_short_blocks_have_a_gradient():
     assert_close(slope, peer(params).predict_proba(x) @ params.components.means - x, 1e-4)
 
 
+def test_a_nan_in_one_sequence_spoils_no_other():
+    model, params = chain(CHAINS["dense"])
+    data = np.stack(sequences(params, [111] * 3))
+    data[1, 50] = np.nan
+    scores, posteriors = jax.jit(lambda x: (model.log_prob(params, x), model.posterior(params, x)))(data)
+    assert np.isnan(scores[1])
+    for index in (0, 2):
+        assert scores[index] == pytest.approx(peer(params).score(data[index]), 1e-5)
+        assert_close(posteriors[index], peer(params).predict_proba(data[index]), 1e-4)
+
+
 @pytest.mark.parametrize("steps", [1, 1025])
 def test_a_walk_is_the_one_that_the_cpu_takes(steps, monkeypatch):
     rows, first = np.vstack([np.full(6, 1 / 6), CHAINS["ring"]]), np.arange(steps) % 700 == 0
